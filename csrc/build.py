@@ -1,0 +1,70 @@
+"""Compiles the native libraries with ninja. setup.py and the tests both build through here."""
+
+import os
+import platform
+import shlex
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import ninja
+from tvm_ffi import libinfo
+
+CSRC = Path(__file__).resolve().parent
+BINDINGS = CSRC / "common" / "bindings.cpp"
+CXX = os.environ.get("CXX", "c++")
+HOST_FLAGS = ("-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno")
+AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
+AVX512_FLAGS = (*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+
+
+@dataclass(frozen=True)
+class Library:
+    """One shared library, and the commands that compile and link it."""
+
+    name: str
+    sources: Sequence[Path]
+    compile: Sequence[str]
+    link: Sequence[str]
+
+
+def cpu_library(name: str, flags: Sequence[str] = ()) -> Library:
+    sources = [BINDINGS, *sorted((CSRC / "cpu").glob("*.cpp"))]
+    # With OpenMP the kernels share torch's threads.
+    command = [*shlex.split(CXX), *HOST_FLAGS, "-fopenmp", "-ffp-contract=fast", *flags]
+    return Library(name, sources, command, command)
+
+
+def libraries() -> list[Library]:
+    """What an installation holds. The baseline is SSE2 on x86-64 and NEON on Arm."""
+    found = [cpu_library("cpu_baseline")]
+    if platform.machine() == "x86_64":
+        found += [cpu_library("cpu_avx2", AVX2_FLAGS), cpu_library("cpu_avx512", AVX512_FLAGS)]
+    return found
+
+
+def build(wanted: Sequence[Library], directory: Path) -> list[Path]:
+    """Brings the libraries up to date in `directory` and returns their paths."""
+    directory.mkdir(parents=True, exist_ok=True)
+    includes = [CSRC, libinfo.find_include_path(), libinfo.find_dlpack_include_path()]
+    ffi_directory = Path(libinfo.find_libtvm_ffi()).parent
+
+    def command(*words: str) -> str:
+        return ninja.escape(shlex.join(words))
+
+    with (directory / "build.ninja").open("w") as file:
+        writer = ninja.Writer(file, width=1 << 16)
+        writer.rule("compile", "$run -MMD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
+        writer.rule("link", "$run -shared $in $libraries -o $out")
+        writer.variable("libraries", command(f"-L{ffi_directory}", "-ltvm_ffi"))
+        for library in wanted:
+            objects = [f"{library.name}/{source.stem}.o" for source in library.sources]
+            run = command(*library.compile, *(f"-I{path}" for path in includes))
+            for target, source in zip(objects, library.sources, strict=True):
+                writer.build(target, "compile", str(source), variables={"run": run})
+            run = command(*library.link)
+            writer.build(f"{library.name}.so", "link", objects, variables={"run": run})
+    jobs = str(len(os.sched_getaffinity(0)))
+    subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-j", jobs], cwd=directory, check=True)
+    return [directory / f"{library.name}.so" for library in wanted]

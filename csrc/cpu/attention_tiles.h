@@ -1,0 +1,235 @@
+// How both passes cut attention into tiles, skip the hidden ones and compute a tile's scores.
+#pragma once
+
+#include "cpu/gemm.h"
+#include "cpu/mask_summary.h"
+#include "cpu/scores.h"
+#include "cpu/tuning.h"
+
+namespace ff {
+
+// The same queries of one or more heads, head by head. `slot` is its first row in a chunk's panels.
+struct Tile {
+  int head, heads, slot;
+  Span queries;
+
+  int rows() const { return heads * queries.size(); }
+  // Calls body(head, index of that head's first row in the tile).
+  template <class Body>
+  FF_INLINE void for_each_head(Body body) const {
+    for (int index = 0; index < heads; ++index) body(head + index, index * queries.size());
+  }
+};
+
+// The tiles that share one pass over the keys.
+struct Chunk {
+  Tile tiles[kChunkTiles];
+  int count = 0, rows = 0;
+
+  const Tile* begin() const { return tiles; }
+  const Tile* end() const { return tiles + count; }
+};
+
+// The keys of one block that a tile must compute. They start on a vector's boundary.
+struct Visit {
+  Span keys;
+  uint8_t flags;
+};
+
+// One sequence's KV head with all its query heads, or every `splits`-th query block of that.
+class Problem {
+ public:
+  Problem(const Attention& call, const MaskSummary& summary, int64_t index, int split, int splits)
+      : call(call),
+        sequence(sequence_at(call, index / call.kv_heads)),
+        kv_head(index % call.kv_heads),
+        group(call.heads / call.kv_heads),
+        few_rows(int64_t(group) * sequence.queries <= kFewRows),
+        summary_(summary),
+        split_(split),
+        splits_(splits),
+        tile_heads_(clamped(kQueryTile / greater(sequence.queries, 1), 1, group)),
+        head_blocks_(ceil_div(group, tile_heads_)),
+        tiles_(head_blocks_ * ceil_div(ceil_div(sequence.queries, kQueryTile) - split, splits)) {}
+
+  const Attention& call;
+  const Sequence sequence;
+  const int kv_head, group;
+  const bool few_rows;
+
+  int most_tile_rows() const { return tile_heads_ * lesser(sequence.queries, kQueryTile); }
+  int most_chunk_rows() const { return lesser(tiles_, kChunkTiles) * most_tile_rows(); }
+  int most_block_keys() const { return lesser(sequence.keys, kKeyBlock); }
+
+  template <class Body>
+  FF_INLINE void for_each_chunk(Body body) const {
+    const int chunks = ceil_div(tiles_, kChunkTiles);
+    for (int index = 0; index < chunks; ++index) {
+      const Share share(tiles_, index, chunks);
+      Chunk chunk;
+      for (int t = share.begin; t < share.end; ++t) {
+        const int head = t % head_blocks_ * tile_heads_;
+        const int query = (split_ + t / head_blocks_ * splits_) * kQueryTile;
+        const Tile tile{kv_head * group + head, lesser(tile_heads_, group - head), chunk.rows,
+                        {query, lesser(query + kQueryTile, sequence.queries)}};
+        chunk.tiles[chunk.count++] = tile;
+        chunk.rows += tile.rows();
+      }
+      body(chunk);
+    }
+  }
+
+  // For each key block within `range`: prepare(the keys that any tile needs), then
+  // compute(tile, visit) for each tile that needs some.
+  template <class Prepare, class Compute>
+  FF_INLINE void walk(const Chunk& chunk, Span range, Prepare prepare, Compute compute) const {
+    const Span queries{chunk.tiles[0].queries.begin, chunk.tiles[chunk.count - 1].queries.end};
+    range = range.within(sequence.keys_of_any(queries));
+    for (int block = range.begin / kKeyBlock * kKeyBlock; block < range.end; block += kKeyBlock) {
+      Visit visits[kChunkTiles];
+      Span needed{range.end, 0};
+      for (int t = 0; t < chunk.count; ++t) {
+        visits[t] = visit(chunk.tiles[t], range.within({block, block + kKeyBlock}));
+        const Span keys = visits[t].keys;
+        if (!keys.empty()) needed = {lesser(needed.begin, keys.begin), greater(needed.end, keys.end)};
+      }
+      if (needed.empty()) continue;
+      prepare(needed);
+      for (int t = 0; t < chunk.count; ++t)
+        if (!visits[t].keys.empty()) compute(chunk.tiles[t], visits[t]);
+    }
+  }
+
+  int64_t row_id(int head, const Tile& tile) const {
+    return sequence.row_id(call, head, tile.queries.begin);
+  }
+  Matrix rows_of(const View& view, int head, const Tile& tile) const {
+    return sequence.query_rows(view, head).from(tile.queries.begin);
+  }
+  Matrix rows_of(const View& view, Span keys) const {
+    return sequence.key_rows(view, kv_head).from(keys.begin);
+  }
+
+  void pack_tile(const View& view, const Tile& tile, int width, Panel target) const {
+    tile.for_each_head([&](int head, int row) FF_LAMBDA {
+      pack(rows_of(view, head, tile), tile.queries.size(), width, target.from(row));
+    });
+  }
+
+  // Turns scaled products into logits: softcap, bias, then hiding. With a softcap, `slopes`
+  // receives its derivative unless it is null.
+  void make_logits(const Tile& tile, Visit visit, Panel scores, Panel slopes = {}) const {
+    const int width = visit.keys.size(), queries = tile.queries.size();
+    if (call.softcap) cap(scores, tile.rows(), width, slopes);
+    const bool interior = width % kLanes == 0 && sequence.keys_of_all(tile.queries).covers(visit.keys);
+    tile.for_each_head([&](int head, int row) FF_LAMBDA {
+      const Panel rows = scores.from(row);
+      if (visit.flags & kNeedsBias)
+        add_bias(rows, queries, width, rows_of(call.bias, head, tile).from(0, visit.keys.begin));
+      if (visit.flags & kNeedsMask)
+        apply_mask(rows, queries, width, rows_of(call.mask, head, tile).from(0, visit.keys.begin));
+      if (interior) return;
+      for (int r = 0; r < queries; ++r) {
+        const Span keys = sequence.keys_of(tile.queries.begin + r).within(visit.keys);
+        hide_outside(rows.row(r), width, {keys.begin - visit.keys.begin, keys.end - visit.keys.begin});
+      }
+    });
+  }
+
+ private:
+  Visit visit(const Tile& tile, Span block) const {
+    Span keys = sequence.keys_of_any(tile.queries).within(block);
+    if (keys.empty()) return {};
+    keys.begin -= keys.begin % kLanes;
+    if (!summary_) return {keys, 0};
+
+    constexpr int kCells = kKeyBlock / kCellKeys;
+    const int base = keys.begin / kCellKeys;
+    uint8_t cells[kCells] = {};
+    Span used{0, ceil_div(keys.end, kCellKeys) - base};
+    tile.for_each_head([&](int head, int) FF_LAMBDA {
+      const uint8_t* strip = summary_.cells(sequence.batch, head, tile.queries.begin / kQueryTile);
+      for (int cell = 0; cell < used.end; ++cell) cells[cell] |= strip[base + cell];
+    });
+    while (!used.empty() && !(cells[used.begin] & kAnyVisible)) ++used.begin;
+    while (!used.empty() && !(cells[used.end - 1] & kAnyVisible)) --used.end;
+    uint8_t flags = 0;
+    for (int cell = used.begin; cell < used.end; ++cell) flags |= cells[cell];
+    return {keys.within({(base + used.begin) * kCellKeys, (base + used.end) * kCellKeys}), flags};
+  }
+
+  void cap(Panel scores, int rows, int width, Panel slopes) const {
+    const float softcap = call.softcap, inverse = 1.f / softcap;
+    for (int r = 0; r < rows; ++r) {
+      for (int column = 0; column < width; column += kLanes) {
+        const Floats squashed = tanh(load(scores.row(r) + column) * inverse);
+        store(scores.row(r) + column, squashed * softcap);
+        if (slopes.data) store(slopes.row(r) + column, 1.f - squashed * squashed);
+      }
+    }
+  }
+
+  const MaskSummary& summary_;
+  const int split_, splits_, tile_heads_, head_blocks_, tiles_;
+};
+
+// A block of keys or values, ready for scaled dot products with a tile's rows.
+class KeyBlock {
+ public:
+  KeyBlock(const Problem& problem, int capacity, int width, float scale, Scratch& scratch)
+      : by_dots_(problem.few_rows),
+        width_(width),
+        scale_(scale),
+        spare_(make_panel(scratch, capacity, width)),
+        columns_(by_dots_ ? Panel{} : make_panel(scratch, round_up(width, 4), capacity)) {}
+
+  // Rows that a product reads many times are copied, because a large stride thrashes the cache.
+  void load_rows(Matrix source, Span keys, bool reread) {
+    first_ = keys.begin;
+    if (reread && !by_dots_) pack(source, keys.size(), width_, rows_ = spare_);
+    else rows_ = view_or_pack(source, keys.size(), width_, spare_);
+  }
+  void load_for_products(Matrix source, Span keys, bool reread = false) {
+    load_rows(source, keys, reread);
+    prepare_products(rows_, keys);
+  }
+  void prepare_products(Panel rows, Span keys) {
+    first_ = keys.begin;
+    rows_ = rows;
+    if (!by_dots_) transpose(rows, keys.size(), width_, scale_, columns_);
+  }
+
+  Panel rows(Span keys) const { return rows_.from(keys.begin - first_); }
+
+  void products(Panel left, int count, Span keys, Panel result) const {
+    if (by_dots_) dot_rows(left, rows(keys), count, keys.size(), width_, scale_, result);
+    else gemm(plain(left), columns_.from(0, keys.begin - first_), count, keys.size(), width_, result, Into::kOverwrite);
+  }
+
+ private:
+  const bool by_dots_;
+  const int width_;
+  const float scale_;
+  const Panel spare_, columns_;
+  Panel rows_{};
+  int first_ = 0;
+};
+
+inline int threads_for(const Attention& call, Launch launch) {
+  const double scores = double(call.batch * call.heads * call.queries) * call.max_keys;
+  return scores * (call.dim + call.value_dim) < kParallelMultiplies ? 1 : launch.workers;
+}
+
+// Leaves out the two stand-ins for tokens outside every packed sequence.
+inline int64_t busy_problems(const Attention& call) {
+  return greater<int64_t>(call.sequences - (call.query_offsets ? 2 : 0), 1) * call.kv_heads;
+}
+
+// Into how many pieces, at most `limit`, to cut each of `tasks` so that few threads end up idle.
+inline int pieces_for(int64_t tasks, int threads, int64_t limit) {
+  int pieces = 1;
+  while (pieces < limit && 8 * tasks * pieces < 7 * round_up(tasks * pieces, threads)) ++pieces;
+  return pieces;
+}
+
+}  // namespace ff

@@ -1,0 +1,101 @@
+#include "cpu/gemm.h"
+
+#include "cpu/tuning.h"
+
+namespace ff {
+namespace {
+
+template <int Rows, int Vectors>
+FF_INLINE void micro_gemm(Factor a, Panel b, int depth, Panel c, Into into) {
+  Floats sums[Rows][Vectors] = {};
+#pragma GCC unroll 2
+  for (int step = 0; step < depth; ++step, a.data += a.depth_stride, b.data += b.stride) {
+    Floats right[Vectors];
+    unrolled<Vectors>([&](auto v) FF_LAMBDA { right[v] = load(b.data + v * kLanes); });
+    unrolled<Rows>([&](auto r) FF_LAMBDA {
+      const Floats left = splat(a.data[r * a.row_stride]);
+      unrolled<Vectors>([&](auto v) FF_LAMBDA { sums[r][v] = multiply_add(left, right[v], sums[r][v]); });
+    });
+  }
+  unrolled<Rows>([&](auto r) FF_LAMBDA {
+    unrolled<Vectors>([&](auto v) FF_LAMBDA {
+      float* target = c.row(r) + v * kLanes;
+      store(target, into == Into::kAdd ? load(target) + sums[r][v] : sums[r][v]);
+    });
+  });
+}
+
+// The widest register tile that `rows` rows leave room for.
+constexpr int vectors_for(int rows) {
+  if (rows <= 2) return 4;
+  if (rows <= 4 && kMicroVectors == 2) return 3;
+  return kMicroVectors;
+}
+
+// `strips` strips of `Rows` rows, in tiles `Vectors` wide and then in narrower ones.
+template <int Rows, int Vectors = vectors_for(Rows)>
+__attribute__((noinline)) void gemm_strips(Factor a, Panel b, int strips, int vectors, int depth,
+                                           Panel c, Into into) {
+  // A lone last vector would leave too few sums to hide the latency of a multiply-add.
+  for (; vectors >= Vectors && !(Vectors > 2 && vectors == Vectors + 1); vectors -= Vectors) {
+    for (int strip = 0; strip < strips; ++strip) {
+      const Factor rows{a.data + strip * Rows * a.row_stride, a.row_stride, a.depth_stride};
+      micro_gemm<Rows, Vectors>(rows, b, depth, c.from(strip * Rows), into);
+    }
+    b.data += Vectors * kLanes;
+    c.data += Vectors * kLanes;
+  }
+  if constexpr (Vectors > 1)
+    if (vectors) gemm_strips<Rows, Vectors - 1>(a, b, strips, vectors, depth, c, into);
+}
+
+template <int Rows>
+FF_INLINE void micro_dots(Panel a, const float* const (&b)[4], int depth, float scale, Panel c) {
+  Floats sums[Rows][4] = {};
+  for (int step = 0; step < depth; step += kLanes) {
+    unrolled<4>([&](auto column) FF_LAMBDA {
+      const Floats right = load(b[column] + step);
+      unrolled<Rows>([&](auto r) FF_LAMBDA {
+        sums[r][column] = multiply_add(load(a.row(r) + step), right, sums[r][column]);
+      });
+    });
+  }
+  unrolled<Rows>([&](auto r) FF_LAMBDA { store(c.row(r), lane_sums(sums[r]) * scale); });
+}
+
+}  // namespace
+
+void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into) {
+  const int vectors = ceil_div(width, kLanes);
+  const auto run = [&](int height, int strips) FF_LAMBDA {
+    if (!strips) return;
+    unrolled<kMicroRows>([&](auto index) FF_LAMBDA {
+      if (height == index + 1) gemm_strips<index + 1>(a, b, strips, vectors, depth, c, into);
+    });
+    a.data += height * strips * a.row_stride;
+    c = c.from(height * strips);
+  };
+  // One or two rows left over would idle the multipliers, so they borrow from the last strip.
+  const int strips = rows / kMicroRows, rest = rows % kMicroRows;
+  if (strips && (rest == 1 || rest == 2)) {
+    run(kMicroRows, strips - 1);
+    run(4, rest);
+    run(3, 2 - rest);
+  } else {
+    run(kMicroRows, strips);
+    run(rest, rest > 0);
+  }
+}
+
+void dot_rows(Panel a, Panel b, int rows, int width, int depth, float scale, Panel c) {
+  for (int first = 0; first < round_up(width, kLanes); first += 4) {
+    // Lanes past the end repeat the last row; whoever uses them hides them.
+    const float* four[4];
+    unrolled<4>([&](auto i) FF_LAMBDA { four[i] = b.row(lesser(first + i, width - 1)); });
+    int r = 0;
+    for (; r + 2 <= rows; r += 2) micro_dots<2>(a.from(r), four, depth, scale, c.from(r, first));
+    if (r < rows) micro_dots<1>(a.from(r), four, depth, scale, c.from(r, first));
+  }
+}
+
+}  // namespace ff

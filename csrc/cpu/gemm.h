@@ -1,0 +1,26 @@
+// Matrix products of panels. An element's value does not depend on its place in the panel, so
+// the backward pass recomputes the forward's scores bit for bit.
+#pragma once
+
+#include "cpu/panel.h"
+
+namespace ff {
+
+// The left factor is read one scalar at a time, so it may be a panel's transpose.
+struct Factor {
+  const float* data;
+  int64_t row_stride, depth_stride;
+};
+
+FF_INLINE Factor plain(Panel panel) { return {panel.data, panel.stride, 1}; }
+FF_INLINE Factor transposed(Panel panel) { return {panel.data, 1, panel.stride}; }
+
+enum class Into : bool { kOverwrite, kAdd };
+
+// c (rows x width) = or += a (rows x depth) * b (depth x width)
+void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into);
+
+// c (rows x width) = scale * a (rows x depth) * the transpose of b (width x depth)
+void dot_rows(Panel a, Panel b, int rows, int width, int depth, float scale, Panel c);
+
+}  // namespace ff

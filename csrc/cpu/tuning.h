@@ -1,0 +1,32 @@
+// Every tile size and threshold of the CPU kernels.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace ff {
+
+// The register tile of a matrix product: 12 accumulators of 16 registers, or 24 of 32.
+constexpr int kMicroRows = 6;
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kMicroVectors = 4;
+#else
+constexpr int kMicroVectors = 2;
+#endif
+
+// A tile of scores is kQueryTile x kKeyBlock. A low tile wastes little beside a causal diagonal.
+constexpr int kQueryTile = 48;
+constexpr int kKeyBlock = 128;
+// Query tiles that share one packing of each key block.
+constexpr int kChunkTiles = 22;
+// Keys per cell of a mask's summary.
+constexpr int kCellKeys = 16;
+// Up to this many query rows, dot products beat transposing the keys.
+constexpr int kFewRows = 8;
+
+// Below these amounts of work, waking other threads costs more than it saves.
+constexpr int64_t kParallelMultiplies = 1 << 16;
+constexpr int64_t kParallelElements = 1 << 13;
+// Floats in a batch of softmax or norm rows, which stays in L1 between passes.
+constexpr int kRowBatchFloats = 1024;
+
+}  // namespace ff

@@ -1,0 +1,88 @@
+// Threads, and the memory that each works in.
+#pragma once
+
+#include <cstdlib>
+#include <exception>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "common/params.h"
+
+namespace ff {
+
+// Runs task(0), ..., task(count - 1) on torch's OpenMP threads. They take runs of neighbouring
+// tasks as they come free, so a result must not depend on which thread runs a task.
+template <class Task>
+void parallel_for(int64_t count, int threads, Task task) {
+  if (threads == 1 || count == 1) {
+    for (int64_t index = 0; index < count; ++index) task(index);
+    return;
+  }
+  const int64_t run = ceil_div(count, 32 * int64_t(threads));
+  std::exception_ptr failure;
+#pragma omp parallel for num_threads(threads) schedule(dynamic, run)
+  for (int64_t index = 0; index < count; ++index) {
+    try {
+      task(index);
+    } catch (...) {
+#pragma omp critical
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+// Part `index` of `count` near-equal parts of [0, total).
+struct Share {
+  int64_t begin, end;
+  Share(int64_t total, int64_t index, int64_t count)
+      : begin(total * index / count), end(total * (index + 1) / count) {}
+};
+
+// Uninitialised floats that last as long as this object. They come from a block that the thread
+// keeps between calls; what does not fit there goes to the heap and is given back.
+class Scratch {
+ public:
+  Scratch() : block_(thread_block()), start_(block_.used) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { block_.used = start_; }
+
+  float* take(int64_t count) {
+    count = round_up(count, kLineFloats);
+    if (block_.used + count > kBlockFloats) return large_.emplace_back(allocate(count)).get();
+    block_.used += count;
+    return block_.floats.get() + block_.used - count;
+  }
+
+ private:
+  static constexpr int kLineFloats = 16;
+  static constexpr int64_t kBlockFloats = 1 << 21;
+
+  struct Free {
+    void operator()(float* floats) const { std::free(floats); }
+  };
+  using Buffer = std::unique_ptr<float, Free>;
+
+  static Buffer allocate(int64_t count) {
+    Buffer buffer(static_cast<float*>(std::aligned_alloc(4 * kLineFloats, 4 * count)));
+    if (!buffer) throw std::bad_alloc();
+    return buffer;
+  }
+
+  struct Block {
+    Buffer floats = allocate(kBlockFloats);
+    int64_t used = 0;
+  };
+
+  static Block& thread_block() {
+    static thread_local Block block;
+    return block;
+  }
+
+  Block& block_;
+  const int64_t start_;
+  std::vector<Buffer> large_;
+};
+
+}  // namespace ff

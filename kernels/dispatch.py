@@ -1,0 +1,145 @@
+"""Chooses the backend for a call, and lets users see and steer the choice."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch.autograd import forward_ad
+
+from fusedformer.kernels.backends import BACKENDS
+from fusedformer.kernels.calls import KERNEL_DTYPES, AttentionCall, ForwardCall
+from fusedformer.kernels.checks import ArgumentError
+
+REFERENCE = "reference"
+MAX_HEAD_SIZE = 512
+
+
+class BackendError(RuntimeError):
+    """The backend named in `use_backend` cannot serve a call."""
+
+
+class Explanation(str):
+    """Readable text, with the chosen `backend` and the reasons of those that `declined`.
+
+    `backend` is None if the one named in `use_backend` declines.
+    """
+
+    backend: str | None
+    declined: dict[str, str]
+
+    def __new__(cls, backend: str | None, declined: dict[str, str]) -> Self:
+        lines = [f"backend: {backend or 'none'}"]
+        lines += [f"  {name} declined: {reason}" for name, reason in declined.items()]
+        text = super().__new__(cls, "\n".join(lines))
+        text.backend, text.declined = backend, declined
+        return text
+
+
+class _Explained(BaseException):
+    """Carries an explanation out of a public function before its kernel runs."""
+
+
+class _Steering(threading.local):
+    def __init__(self) -> None:
+        self.forced: str | None = None
+        self.explaining = False
+
+
+_steering = _Steering()
+
+
+def under_transform() -> bool:
+    """Whether vmap, torch.func's derivatives or forward-mode AD are at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _beyond_kernels(call: ForwardCall) -> str | None:
+    """Why only the reference can serve this call, if that is so."""
+    main = call[0]
+    if main.dtype not in KERNEL_DTYPES:
+        return f"no kernel computes in {main.dtype}"
+    if under_transform():
+        return "torch.func transforms and forward-mode AD need the reference"
+    if isinstance(call, AttentionCall) and (
+        main.shape[-1] > MAX_HEAD_SIZE or call.v.shape[-1] > MAX_HEAD_SIZE
+    ):
+        return f"kernels take head sizes up to {MAX_HEAD_SIZE}"
+    return None
+
+
+def choose(call: ForwardCall, empty: bool) -> str:
+    """Names the backend for a call. One with an `empty` input has no work for any kernel."""
+    forced = _steering.forced
+    if _steering.explaining:
+        raise _Explained(_explain_call(call, empty, forced))
+    if empty or forced == REFERENCE:
+        return REFERENCE
+    obstacle = _beyond_kernels(call)
+    if forced is not None:
+        obstacle = obstacle or BACKENDS[forced].declines(call)
+        if obstacle:
+            raise BackendError(f'the "{forced}" backend cannot serve this call: {obstacle}')
+        return forced
+    if not obstacle:
+        for name, backend in BACKENDS.items():
+            if not backend.declines(call):
+                return name
+    return REFERENCE
+
+
+def _explain_call(call: ForwardCall, empty: bool, forced: str | None) -> Explanation:
+    _steering.explaining = False
+    try:
+        chosen = choose(call, empty)
+    except BackendError:
+        chosen = None
+    obstacle = "an input is empty" if empty else _beyond_kernels(call)
+    passed_over = f'use_backend("{forced}") is in force' if forced else f"{chosen} comes first"
+    declined = {
+        name: obstacle or backend.declines(call) or passed_over
+        for name, backend in BACKENDS.items()
+        if name != chosen
+    }
+    return Explanation(chosen, declined)
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Sends this thread's calls to one backend: "cpu", "triton", "cuda" or "reference".
+
+    A call that the backend cannot serve raises `BackendError` with the reason. A backward pass
+    uses the backend of its forward pass, wherever it runs.
+    """
+    if name != REFERENCE and name not in BACKENDS:
+        raise ArgumentError(f"unknown backend {name!r}; choose from {[*BACKENDS, REFERENCE]}")
+    previous = _steering.forced
+    _steering.forced = name
+    try:
+        yield
+    finally:
+        _steering.forced = previous
+
+
+def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Explanation:
+    """Says which backend `op(*args, **kwargs)` would get, and why the others decline.
+
+    `op` is one of this package's functions, or its name. No kernel runs, and the random number
+    generators are left as they were.
+    """
+    import fusedformer
+
+    function = getattr(fusedformer, op, None) if isinstance(op, str) else op
+    if not callable(function):
+        raise ArgumentError(f"op must be a fusedformer function or its name, not {op!r}")
+    gpus = {x.device for x in (*args, *kwargs.values()) if torch.is_tensor(x) and x.is_cuda}
+    _steering.explaining = True
+    try:
+        with torch.random.fork_rng(gpus):
+            function(*args, **kwargs)
+    except _Explained as explained:
+        return explained.args[0]
+    finally:
+        _steering.explaining = False
+    raise ArgumentError(f"op {op!r} calls none of fusedformer's kernels")

@@ -1,0 +1,1 @@
+"""The `torch.library` ops: what they allocate, and their autograd rules."""
