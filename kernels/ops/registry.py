@@ -18,15 +18,21 @@ _SCHEMA_TYPES = {
     float: "float",
     bool: "bool",
 }
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), int, float, bool})
+_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_SCALARS = frozenset({type(None), int, float, bool})
 
 
 def _needs_dispatcher(arguments: tuple) -> bool:
     """Whether anything could be watching. If not, the dispatcher only costs time."""
+    if torch.compiler.is_compiling():
+        return True
+    for argument in arguments:
+        kind = type(argument)
+        # The dispatcher also resolves lazy negation, of which a bare pointer knows nothing.
+        if kind not in _PLAIN_SCALARS and (kind not in _PLAIN_TENSORS or argument.is_neg()):
+            return True
     return (
-        torch.compiler.is_compiling()
-        or not _PLAIN_TYPES.issuperset(map(type, arguments))
-        or torch._C._len_torch_dispatch_stack() > 0
+        torch._C._len_torch_dispatch_stack() > 0
         or profiler._is_profiler_enabled
         or torch._C._is_tracing()
         or arguments[0].is_meta

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-from fusedformer.kernels.calls import AttentionCall, ForwardCall
+from fusedformer.kernels.calls import ForwardCall
 
 _INSTALLED = find_spec("triton") is not None
 _MODULES = {

@@ -1,0 +1,157 @@
+"""torch.nn's attention and layer norm. Only `forward` differs, so state dicts are the same."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedformer.kernels import nested
+from fusedformer.kernels.attention import attention, varlen_attention
+from fusedformer.kernels.checks import ArgumentError
+from fusedformer.kernels.layer_norm import layer_norm
+from fusedformer.kernels.sdpa import scaled_dot_product_attention
+from fusedformer.kernels.softmax import masked_softmax
+
+
+class LayerNorm(nn.LayerNorm):
+    """A drop-in for `torch.nn.LayerNorm`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested:
+            return super().forward(input)
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class MultiheadAttention(nn.MultiheadAttention):
+    """A drop-in for `torch.nn.MultiheadAttention`. A query that sees no key gets zero weights."""
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        dropout_p = self.dropout if self.training else 0.0
+        if query.is_nested:
+            plain = query is key is value and query.layout == torch.strided and not need_weights
+            if plain and key_padding_mask is None and attn_mask is None and not self._extra_keys:
+                return self._attend_nested(query, dropout_p), None
+            return super().forward(
+                query, key, value, key_padding_mask, need_weights, attn_mask,
+                average_attn_weights, is_causal,
+            )  # fmt: skip
+
+        # torch's own check, for its own messages.
+        batched = F._mha_shape_check(query, key, value, key_padding_mask, attn_mask, self.num_heads)  # type: ignore[attr-defined]
+        self._check(query, key, value)
+        if is_causal and attn_mask is None:
+            raise ArgumentError("Need attn_mask if specifying the is_causal hint.")
+        # As in torch, the hint stands in for the mask only where nothing else needs it.
+        is_causal = is_causal and key_padding_mask is None and not need_weights
+
+        order = (0, 2, 1, 3) if self.batch_first or not batched else (1, 2, 0, 3)
+        q, k, v = ((x if batched else x[None]).permute(order) for x in self._project(query, key, value))
+        masks = self._lower_masks(None if is_causal else attn_mask, key_padding_mask, q, k, batched)
+        k, v = self._extend(k, self.bias_k), self._extend(v, self.bias_v)
+
+        weights = None
+        if need_weights:
+            weights = masked_softmax(q @ k.mT, _combine(*masks), scale=self.head_dim**-0.5, dropout_p=dropout_p)
+            out = weights @ v
+            weights = weights.mean(1) if average_attn_weights else weights
+        elif is_causal:
+            out = scaled_dot_product_attention(q, k, v, None, dropout_p, True)
+        else:
+            out = attention(q, k, v, mask=masks[0], bias=masks[1], dropout_p=dropout_p)
+        out = out.permute([order.index(axis) for axis in range(4)]).flatten(2)
+        out = F.linear(out, self.out_proj.weight, self.out_proj.bias)
+        return (out, weights) if batched else (out[0], None if weights is None else weights[0])
+
+    @property
+    def _extra_keys(self) -> int:
+        return (self.bias_k is not None) + bool(self.add_zero_attn)
+
+    def _check(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+        """torch raises AssertionError for these."""
+        if query.shape[-1] != self.embed_dim:
+            raise AssertionError(
+                f"was expecting embedding dimension of {self.embed_dim}, but got {query.shape[-1]}"
+            )
+        if key.shape[:-1] != value.shape[:-1]:
+            raise AssertionError(f"key shape {key.shape} does not match value shape {value.shape}")
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Splits the last axis into heads. Inputs that are the same tensor share one product."""
+        weight, bias, width = self.in_proj_weight, self.in_proj_bias, self.embed_dim
+
+        def heads(x: Tensor, weight: Tensor, first: int, count: int) -> list[Tensor]:
+            own = bias if bias is None or count == 3 else bias[first * width : (first + count) * width]
+            joined = F.linear(x, weight, own)
+            if count == 1:
+                return [joined.unflatten(-1, (self.num_heads, self.head_dim))]
+            return list(joined.unflatten(-1, (count, self.num_heads, self.head_dim)).unbind(-3))
+
+        if weight is None:
+            weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+        elif query is key and key is value:
+            return heads(query, weight, 0, 3)
+        elif key is value:
+            for_query, for_both = weight.split([width, 2 * width])
+            return heads(query, for_query, 0, 1) + heads(key, for_both, 1, 2)
+        else:
+            weights = weight.chunk(3)
+        return [heads(x, weights[index], index, 1)[0] for index, x in enumerate((query, key, value))]
+
+    def _extend(self, x: Tensor, learned: Tensor | None) -> Tensor:
+        """Appends the learned row of `add_bias_kv` and the zero row of `add_zero_attn`."""
+        if learned is not None:
+            row = learned.to(x.dtype).view(1, self.num_heads, 1, self.head_dim)
+            x = torch.cat((x, row.expand(x.shape[0], -1, -1, -1)), 2)
+        return F.pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x
+
+    def _lower_masks(
+        self, attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, k: Tensor, batched: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """One mask that is True where visible, and one bias. torch.nn's True means hidden."""
+        batch, heads, queries, keys = *q.shape[:3], k.shape[2]
+        given = []
+        if attn_mask is not None:
+            shape = (queries, keys) if attn_mask.dim() == 2 else (batch * heads, queries, keys)
+            if attn_mask.shape != shape:
+                raise ArgumentError(
+                    f"The shape of the {len(shape)}D attn_mask is {attn_mask.shape}, "
+                    f"but should be {shape}."
+                )
+            given.append(attn_mask if len(shape) == 2 else attn_mask.unflatten(0, (batch, heads)))
+        if padding is not None:
+            shape = (batch, keys) if batched else (keys,)
+            if padding.shape != shape:
+                raise AssertionError(f"key_padding_mask must have shape {shape}, not {padding.shape}")
+            given.append(padding[..., None, None, :])
+
+        mask = bias = None
+        for each in given:
+            each = F.pad(each, (0, self._extra_keys)) if self._extra_keys else each
+            if each.dtype == torch.bool:
+                mask = ~each if mask is None else mask & ~each
+            elif each.is_floating_point():
+                bias = each if bias is None else bias + each
+            else:
+                raise AssertionError("only bool and floating types of masks are supported")
+        return mask, bias
+
+    def _attend_nested(self, x: Tensor, dropout_p: float) -> Tensor:
+        rows, (offsets, longest) = nested.rows_of(x), nested.offsets_of(x)
+        q, k, v = self._project(rows, rows, rows)
+        out = varlen_attention(q, k, v, offsets, offsets, longest, longest, dropout_p=dropout_p)
+        return nested.nested_like(F.linear(out.flatten(1), self.out_proj.weight, self.out_proj.bias), x)
+
+
+def _combine(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if mask is None or bias is None:
+        return bias if mask is None else mask
+    return torch.where(mask, bias, -torch.inf)

@@ -1,0 +1,173 @@
+"""Puts the kernels into models that were written for torch."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fusedformer.kernels import nested
+from fusedformer.kernels.layer_norm import add_layer_norm, layer_norm
+from fusedformer.kernels.modules import LayerNorm, MultiheadAttention
+from fusedformer.kernels.sdpa import scaled_dot_product_attention
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _observed(module: nn.Module) -> bool:
+    """Whether hooks expect this module to be called."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or nn.modules.module._has_any_global_hook()
+    )
+
+
+def _residual(x: Tensor, block: Callable[[Tensor], Tensor], dropout: Any, norm: Any, norm_first: bool) -> Tensor:
+    if norm_first:
+        return x + dropout(block(norm(x)))
+    branch = block(x)
+    if (
+        type(norm) is not LayerNorm
+        or type(dropout) is not nn.Dropout
+        or len(norm.normalized_shape) > 1
+        or _observed(norm)
+        or _observed(dropout)
+        or x.layout == torch.jagged
+    ):
+        return norm(x + dropout(branch))
+    rows = (nested.rows_of(branch), nested.rows_of(x)) if x.is_nested else (branch, x)
+    dropout_p = dropout.p if dropout.training else 0.0
+    out = add_layer_norm(*rows, norm.weight, norm.bias, norm.eps, dropout_p=dropout_p)
+    return nested.nested_like(out, x) if x.is_nested else out
+
+
+def _attention_block(
+    module: nn.Module, memory: Tensor | None, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+) -> Callable[[Tensor], Tensor]:
+    def block(x: Tensor) -> Tensor:
+        source = x if memory is None else memory
+        return module(
+            x, source, source, attn_mask=mask, key_padding_mask=padding, need_weights=False,
+            is_causal=is_causal,
+        )[0]  # fmt: skip
+
+    return block
+
+
+def _feed_forward_block(layer: Any) -> Callable[[Tensor], Tensor]:
+    def block(x: Tensor) -> Tensor:
+        inner = layer.linear1(x)
+        in_place = layer.activation is F.relu and not torch.is_grad_enabled() and not _observed(layer.linear1)
+        return layer.linear2(layer.dropout(inner.relu_() if in_place else layer.activation(inner)))
+
+    return block
+
+
+class TransformerEncoderLayer(nn.TransformerEncoderLayer):
+    """Always calls `self_attn`, which torch's fast path skips, and fuses each post-norm."""
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        attend = _attention_block(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
+        x = _residual(src, attend, self.dropout1, self.norm1, self.norm_first)
+        return _residual(x, _feed_forward_block(self), self.dropout2, self.norm2, self.norm_first)
+
+
+class TransformerDecoderLayer(nn.TransformerDecoderLayer):
+    """Fuses each post-norm."""
+
+    def forward(
+        self,
+        tgt: Tensor,
+        memory: Tensor,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        tgt_key_padding_mask: Tensor | None = None,
+        memory_key_padding_mask: Tensor | None = None,
+        tgt_is_causal: bool = False,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        attend = _attention_block(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        cross = _attention_block(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal)
+        x = _residual(tgt, attend, self.dropout1, self.norm1, self.norm_first)
+        x = _residual(x, cross, self.dropout2, self.norm2, self.norm_first)
+        return _residual(x, _feed_forward_block(self), self.dropout3, self.norm3, self.norm_first)
+
+
+class TransformerEncoder(nn.TransformerEncoder):
+    """In eval torch drops every key whose padding mask is nonzero, which is right only for bool."""
+
+    def forward(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        if mask is not None or src_key_padding_mask is None or src_key_padding_mask.dtype == torch.bool:
+            return super().forward(src, mask, src_key_padding_mask, is_causal)
+        for layer in self.layers:
+            src = layer(src, src_mask=None, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
+        return src if self.norm is None else self.norm(src)
+
+
+_REPLACEMENTS: dict[type, type] = {
+    ours.__bases__[0]: ours
+    for ours in (
+        LayerNorm,
+        MultiheadAttention,
+        TransformerEncoder,
+        TransformerEncoderLayer,
+        TransformerDecoderLayer,
+    )
+}
+
+
+def patch(model: Model) -> Model:
+    """Moves a model's torch.nn attention, layer norm and Transformer layers onto the kernels.
+
+    Each module only changes its class, so parameters, hooks, optimisers and state dicts stay valid.
+    Subclasses keep their own `forward`. Returns the model.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    for module in model.modules():
+        module.__class__ = _REPLACEMENTS.get(type(module), type(module))
+        # These flags keep a subclass off torch's fast paths, which bypass `self_attn`.
+        if isinstance(module, nn.TransformerEncoderLayer) and type(module) is not TransformerEncoderLayer:
+            module.activation_relu_or_gelu = 0
+        if isinstance(module, nn.TransformerEncoder) and type(module) is not TransformerEncoder:
+            module.use_nested_tensor = False
+    return model
+
+
+_ROUTES: dict[Callable[..., Any], Callable[..., Tensor]] = {
+    F.scaled_dot_product_attention: scaled_dot_product_attention,
+    F.layer_norm: layer_norm,
+}
+
+
+class route_functional(TorchFunctionMode):
+    """Inside this context, `F.scaled_dot_product_attention` and `F.layer_norm` run on the kernels.
+
+    It holds for this thread, however the functions were imported. Calls on tensor subclasses and
+    nested tensors stay with torch.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _ROUTES:
+            first = args[0] if args else kwargs.get("query", kwargs.get("input"))
+            if type(first) in (Tensor, nn.Parameter) and not first.is_nested:
+                return _ROUTES[func](*args, **kwargs)
+        return func(*args, **kwargs)

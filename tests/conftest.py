@@ -1,0 +1,79 @@
+import os
+from collections import defaultdict
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Threads that spin while they wait would starve the other test processes.
+    torch.set_num_threads(1)
+
+import backends
+import interpreter
+
+interpreter.speed_up()
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("EXAMPLES", 25)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A slow backend takes each case in one dtype, in rotation, unless EVERY_DTYPE is set."""
+    if os.environ.get("EVERY_DTYPE"):
+        return
+    groups = defaultdict(list)
+    for item in items:
+        parameters = dict(getattr(item, "callspec", SimpleNamespace(params={})).params)
+        name = parameters.get("backend") or parameters.get("kernel_backend")
+        if name in backends.SLOW and parameters.pop("dtype", None):
+            groups[item.function, repr(parameters)].append(item)
+    surplus = {
+        item
+        for turn, group in enumerate(groups.values())
+        for item in group
+        if item is not group[turn % len(group)]
+    }
+    config.hook.pytest_deselected(items=list(surplus))
+    items[:] = [item for item in items if item not in surplus]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=backends.ALL)
+def backend(request):
+    """Runs the test under each backend, with new tensors on that backend's device."""
+    with backends.activate(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=backends.KERNELS)
+def kernel_backend(request):
+    with backends.activate(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

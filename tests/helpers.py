@@ -1,0 +1,55 @@
+import torch
+
+from fusedformer.benchmarks.accuracy import compare
+
+
+def leaf(*shape, dtype=torch.float32, scale=1.0, mean=0.0):
+    return (torch.randn(shape) * scale + mean).to(dtype).requires_grad_()
+
+
+def qkv(batch=2, heads=2, queries=37, keys=53, dim=16, *, kv_heads=None, value_dim=None, **kinds):
+    kv_heads = kv_heads or heads
+    return {
+        "q": leaf(batch, heads, queries, dim, **kinds),
+        "k": leaf(batch, kv_heads, keys, dim, **kinds),
+        "v": leaf(batch, kv_heads, keys, value_dim or dim, dtype=kinds.get("dtype", torch.float32)),
+    }
+
+
+def packed(query_lengths, key_lengths, heads=2, kv_heads=2, dim=16, dtype=torch.float32):
+    def offsets(lengths):
+        return torch.tensor([0, *lengths]).cumsum(0).int()
+
+    return {
+        "q": leaf(sum(query_lengths), heads, dim, dtype=dtype),
+        "k": leaf(sum(key_lengths), kv_heads, dim, dtype=dtype),
+        "v": leaf(sum(key_lengths), kv_heads, dim, dtype=dtype),
+        "cu_seqlens_q": offsets(query_lengths),
+        "cu_seqlens_k": offsets(key_lengths),
+        "max_seqlen_q": max(query_lengths),
+        "max_seqlen_k": max(key_lengths),
+    }
+
+
+def check(op, arguments, sizes=None, **options):
+    """Holds an op and its gradients to the tolerance rule."""
+    verdicts = compare(op, arguments | options, sizes)
+    failures = {name: verdict for name, verdict in verdicts.items() if not verdict.share <= 1}
+    assert not failures
+
+
+def restrided(x, kind):
+    """The same values, stored awkwardly."""
+    x = x.detach()
+    if kind == "strided columns":
+        return torch.stack((x, x), -1)[..., 0]
+    if kind == "odd offset":
+        return torch.cat((x.flatten()[:1], x.flatten()))[1:].view(x.shape)
+    if kind == "padded rows":
+        return torch.cat((x, x[..., :3]), -1)[..., : x.shape[-1]]
+    assert kind == "reversed axes"
+    axes = list(range(x.dim()))[::-1]
+    return x.permute(axes).contiguous().permute(axes)
+
+
+LAYOUTS = ["strided columns", "odd offset", "padded rows", "reversed axes"]

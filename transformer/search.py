@@ -1,0 +1,109 @@
+"""Beam search, as in the paper's section 6.1."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedformer.transformer.cache import CachedDecoder
+from fusedformer.transformer.config import Settings, setting
+from fusedformer.transformer.errors import InputError
+from fusedformer.transformer.model import Transformer
+from fusedformer.transformer.packing import Packed
+from fusedformer.transformer.tokenizer import BEGIN, END, UNKNOWN
+
+
+@dataclass(frozen=True)
+class Search(Settings):
+    beam: int = setting(4, "beam size; 1 is greedy", 1, 1024)
+    alpha: float = setting(0.6, "a score is log p / ((5 + length) / 6)^alpha", 0)
+    extra_length: int = setting(50, "the output has at most this many tokens more than the input", 0)
+    n_best: int = setting(1, "translations per line; above 1, printed with line number and score")
+    batch_size: int = setting(128, "sentences decoded together")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.n_best > self.beam:
+            raise InputError(f"n_best ({self.n_best}) cannot exceed beam ({self.beam})")
+
+    def penalty(self, length: Tensor | int) -> Tensor | float:
+        """`length` counts the end token."""
+        return ((5 + length) / 6) ** self.alpha
+
+
+class Hypothesis(NamedTuple):
+    score: float
+    tokens: list[int]  # without the end token
+
+
+def _largest(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` of the last axis. It can only lie in the groups with the largest maxima."""
+    group = 64
+    groups = x.shape[-1] // group
+    if groups <= count:
+        return x.topk(min(count, x.shape[-1]))
+    chosen = x[..., : groups * group].unflatten(-1, (groups, group)).amax(-1).topk(count).indices
+    columns = (chosen[..., None] * group + torch.arange(group, device=x.device)).flatten(-2)
+    ragged = torch.arange(groups * group, x.shape[-1], device=x.device)
+    columns = torch.cat((columns, ragged.expand(*x.shape[:-1], -1)), -1)
+    values, places = x.gather(-1, columns).topk(count)
+    return values, columns.gather(-1, places)
+
+
+@torch.inference_mode()
+def beam_search(model: Transformer, source: Packed, search: Search) -> list[list[Hypothesis]]:
+    """The best hypotheses for each sentence, best first. Each has a token at least."""
+    beam, vocabulary = search.beam, model.config.vocab_size
+    decoder = CachedDecoder(model, source, beam)
+    count = len(decoder.active)
+    limits = (source.offsets.diff() - 1 + search.extra_length).clamp(min=1)
+    if model.learned_positions is not None:
+        limits = limits.clamp(max=len(model.learned_positions) - 1)
+    history = source.tokens.new_full((count, beam, 1), BEGIN)
+    log_p = torch.full((count, beam), -torch.inf, device=history.device)
+    log_p[:, 0] = 0
+    finished: list[list[Hypothesis]] = [[] for _ in range(count)]
+
+    while len(history):
+        length = history.shape[2] - 1
+        candidates = decoder.step(history[..., -1]).log_softmax(-1, dtype=torch.float32)
+        ending = candidates[..., END].clone()
+        candidates[..., UNKNOWN] = candidates[..., BEGIN] = -torch.inf
+        candidates[limits == length] = -torch.inf
+        candidates[..., END] = ending if length else -torch.inf
+        # At most `beam` candidates end here, so twice that many leave enough to go on with.
+        scores, places = _largest(candidates.add_(log_p[..., None]).flatten(1), 2 * beam)
+        parents, tokens = places // vocabulary, places % vocabulary
+
+        active = decoder.active.tolist()
+        rows, ranks = ((tokens == END) & scores.isfinite())[:, :beam].nonzero(as_tuple=True)
+        ended = history[rows, parents[rows, ranks], 1:].tolist()
+        finals = (scores[rows, ranks] / search.penalty(length + 1)).tolist()
+        for row, score, ids in zip(rows.tolist(), finals, ended, strict=True):
+            found = finished[active[row]]
+            found[:] = sorted([*found, Hypothesis(score, ids)], reverse=True)[: search.n_best]
+
+        log_p, ranks = scores.masked_fill(tokens == END, -torch.inf).topk(beam)
+        parents, tokens = parents.gather(1, ranks), tokens.gather(1, ranks)
+        history = torch.cat((history.take_along_dim(parents[..., None], 1), tokens[..., None]), 2)
+        decoder.follow(parents)
+
+        # No continuation can score more than its log p so far at the greatest length.
+        hopes = (log_p[:, 0] / search.penalty(limits + 1)).tolist()
+        going = [
+            row
+            for row, (index, hope) in enumerate(zip(active, hopes, strict=True))
+            if hope > _score_to_beat(finished[index], search)
+        ]
+        if len(going) < len(active):
+            rows = history.new_tensor(going)
+            history, log_p, limits = history[rows], log_p[rows], limits[rows]
+            decoder.keep(rows)
+    return finished
+
+
+def _score_to_beat(found: list[Hypothesis], search: Search) -> float:
+    if len(found) < search.n_best:
+        return -torch.inf
+    return torch.inf if search.beam == 1 else found[-1].score
