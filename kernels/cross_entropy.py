@@ -11,9 +11,10 @@ from fusedformer.kernels.checks import ArgumentError, check_alike, check_device,
 from fusedformer.kernels.dispatch import under_transform
 from fusedformer.kernels.ops.registry import needs_plain_backward
 from fusedformer.kernels.reference import widen, without_autocast
+from fusedformer.kernels.softmax import masked_softmax
 
 # Logits per chunk: a CPU's stay in its cache, and a GPU's are enough to fill it.
-_CPU_CHUNK, _GPU_CHUNK = 1 << 20, 1 << 26
+_CPU_CHUNK, _GPU_CHUNK = 1 << 22, 1 << 26
 # Fewer rows would make the products wait on the weight matrix.
 _FEWEST_ROWS = 256
 
@@ -122,13 +123,16 @@ def _sweep(
     with without_autocast(hidden):
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            log_p = (hidden[rows] @ weight.T).log_softmax(-1, dtype=losses.dtype)
-            losses[rows] = (smoothing - 1) * log_p.gather(1, target[rows])[:, 0]
+            logits = widen(hidden[rows] @ weight.T)
+            probabilities = masked_softmax(logits)
+            # The target's probability may underflow, but the largest cannot.
+            expected = logits.gather(1, target[rows])[:, 0]
             if smoothing:
-                losses[rows] -= smoothing * log_p.mean(-1)
+                expected = expected.lerp(logits.mean(-1), smoothing)
+            losses[rows] = logits.amax(-1) - expected - probabilities.amax(-1).log()
             if not (hidden_gradient or weight_gradient):
                 continue
-            d_logits = log_p.exp_().sub_(smoothing / classes)
+            d_logits = probabilities.sub_(smoothing / classes)
             d_logits.scatter_(1, target[rows], d_logits.gather(1, target[rows]) - (1 - smoothing))
             d_logits = d_logits.to(hidden.dtype)
             # The scales go on the narrow side of each product, which saves a pass over the logits.

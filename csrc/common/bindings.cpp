@@ -62,10 +62,11 @@ View view_of(Tensor tensor, bool packed = false) {
            dtype_of(tensor)},
           stride_at(tensor, 4),
           stride_at(tensor, packed ? 2 : 3),
-          size_at(tensor, 1) * size_at(tensor, 2) * size_at(tensor, 3) * size_at(tensor, 4)};
+          size_at(tensor, 1) * size_at(tensor, 2) * size_at(tensor, 3) * size_at(tensor, 4),
+          int(size_at(tensor, 1))};
 }
 
-// A norm's tensor is a matrix with any strides, or contiguous with any number of axes.
+// A norm's tensor is a matrix with any row stride, or contiguous with any number of axes.
 Matrix rows_of(Tensor tensor) {
   Matrix rows = view_of(tensor);
   if (tensor && tensor->ndim > 2) rows.row_stride = size_at(tensor, 1);

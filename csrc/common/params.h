@@ -47,6 +47,7 @@ struct Matrix {
 // is all that broadcasting needs.
 struct View : Matrix {
   int64_t batch_stride, head_stride, elements;
+  int width;
 
   FF_INLINE Matrix matrix(int64_t batch, int64_t head) const {
     if (!data) return *this;
@@ -111,12 +112,13 @@ struct SoftmaxGradients {
   Dropout dropout;
 };
 
-// The mean is kept as a rounded value and what the rounding lost, so centring stays exact when
-// the mean dwarfs the deviation.
+// The mean is centre + offset. Subtracting the two in turn stays precise when the mean dwarfs the
+// deviation.
 struct RowMoments {
-  float mean, mean_error, inverse_deviation;
+  float centre, offset, inverse_deviation;
 };
 
+// Every matrix but the parameters has a column stride of 1.
 struct LayerNorm {
   Matrix x, residual, weight, bias, out, sum;
   RowMoments* moments;

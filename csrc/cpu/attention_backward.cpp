@@ -41,6 +41,11 @@ class Backward {
 
   void run() {
     const int keys = problem_.sequence.keys;
+    if (one_block_) {
+      for (const View* view : {&gradients_.d_k, &gradients_.d_v})
+        problem_.ahead.queue(problem_.rows_of(*view, {0, keys}), keys, view->width);
+    }
+    problem_.prefetch_successor({&call_.k, &call_.v}, {&call_.q, &gradients_.d_out});
     problem_.for_each_chunk([&](const Chunk& chunk) {
       bool started[kChunkTiles] = {};
       for (const Tile& tile : chunk) start_deltas(tile);
@@ -100,6 +105,8 @@ class Backward {
     const Span keys = visit.keys;
     const int rows = tile.rows(), width = keys.size();
     const Panel queries = queries_.from(tile.slot), d_outs = d_outs_.from(tile.slot);
+    if (one_block_) problem_.ahead.queue(problem_.rows_of(gradients_.d_q, tile.head, tile), tile.queries.size(), call_.dim);
+    if (gradients_.d_bias) problem_.prefetch_scores(gradients_.d_bias, tile, keys);
     keys_.products(queries, rows, keys, weights_);
     problem_.make_logits(tile, visit, weights_, slopes_);
     values_.products(d_outs, rows, keys, d_logits_);
@@ -118,10 +125,10 @@ class Backward {
     clear_sums_up_to(fresh ? keys.begin : keys.end);
     cleared_ = greater(cleared_, keys.end);
     const Into into = fresh ? Into::kOverwrite : Into::kAdd;
-    gemm(transposed(weights_), d_outs, width, call_.value_dim, rows, sums_.d_v.from(keys.begin), into);
-    gemm(transposed(d_logits_), queries, width, call_.dim, rows, sums_.d_k.from(keys.begin), into);
+    gemm(transposed(weights_), d_outs, width, call_.value_dim, rows, sums_.d_v.from(keys.begin), into, problem_.ahead);
+    gemm(transposed(d_logits_), queries, width, call_.dim, rows, sums_.d_k.from(keys.begin), into, problem_.ahead);
     gemm(plain(d_logits_), keys_.rows(keys), rows, call_.dim, width, d_queries_.from(tile.slot),
-         first ? Into::kOverwrite : Into::kAdd);
+         first ? Into::kOverwrite : Into::kAdd, problem_.ahead);
   }
 
   // Turns logits into the weights that met the values, and those weights' gradients into the logits'.
@@ -162,15 +169,24 @@ class Backward {
 
   void add_to_bias(const Tile& tile, int head, Panel d_logits, Span keys) const {
     const Matrix target = problem_.rows_of(gradients_.d_bias, head, tile).from(0, keys.begin);
-    for (int r = 0; r < tile.queries.size(); ++r) {
+    int rows = tile.queries.size();
+    // Rows that share a target are added up first: one long chain of additions would lose precision.
+    float shared[kKeyBlock];
+    if (target.row_stride == 0) {
+      zero({shared, 0}, 1, keys.size());
+      add_scaled(d_logits, std::exchange(rows, 1), keys.size(), 1.f, {shared, 0});
+      d_logits = {shared, 0};
+    }
+    for (int r = 0; r < rows; ++r) {
       const float* source = d_logits.row(r);
+      const auto term = [&](int column, auto) FF_LAMBDA { return load(source + column); };
       if (target.column_stride == 0) {
-        *target.row<float>(r) += lane_sum(sum_over(keys.size(), [&](int column, auto) FF_LAMBDA { return load(source + column); }));
+        *target.row<float>(r) += lane_sum(sum_over(keys.size(), term));
         continue;
       }
-      const Row<Float32> row(target, r);
+      const Row<Float32, true> row(target, r);
       for_each_vector(0, keys.size(), [&](int column, auto count) FF_LAMBDA {
-        row.write(column, count, row.read(column, count) + load(source + column));
+        row.write(column, count, row.read(column, count) + term(column, count));
       });
     }
   }

@@ -96,7 +96,7 @@ class Forward {
     for (int r = 0; r < rows; ++r) running.sums[r] += lane_sum(exponentiate(scores_.row(r), width, shifts[r], [](int) {}));
     if (call_.dropout) drop(tile, visit.keys);
     gemm(plain(scores_), values_.rows(visit.keys), rows, call_.value_dim, width, running.values,
-         first ? Into::kOverwrite : Into::kAdd);
+         first ? Into::kOverwrite : Into::kAdd, problem_.ahead);
   }
 
   void drop(const Tile& tile, Span keys) const {
@@ -143,6 +143,7 @@ void finish(const Problem& problem, const Chunk& chunk, const Running& running) 
 }
 
 void attend_whole(const Problem& problem) {
+  problem.prefetch_successor({&problem.call.k, &problem.call.v}, {&problem.call.q, &problem.call.out});
   Scratch scratch;
   Forward forward(problem, scratch);
   const Running running(scratch, problem.most_chunk_rows(), problem.call.value_dim);

@@ -1,6 +1,8 @@
 // How both passes cut attention into tiles, skip the hidden ones and compute a tile's scores.
 #pragma once
 
+#include <initializer_list>
+
 #include "cpu/gemm.h"
 #include "cpu/mask_summary.h"
 #include "cpu/scores.h"
@@ -46,6 +48,7 @@ class Problem {
         group(call.heads / call.kv_heads),
         few_rows(int64_t(group) * sequence.queries <= kFewRows),
         summary_(summary),
+        sequence_index_(index / call.kv_heads),
         split_(split),
         splits_(splits),
         tile_heads_(clamped(kQueryTile / greater(sequence.queries, 1), 1, group)),
@@ -56,6 +59,21 @@ class Problem {
   const Sequence sequence;
   const int kv_head, group;
   const bool few_rows;
+  mutable Prefetcher ahead;
+
+  // Threads take neighbouring problems, so a short one fetches the next one's rows as it works.
+  void prefetch_successor(std::initializer_list<const View*> by_key,
+                          std::initializer_list<const View*> by_query) const {
+    const bool same_sequence = kv_head + 1 < call.kv_heads;
+    if (!same_sequence && sequence_index_ + 1 == call.sequences) return;
+    const Sequence next = same_sequence ? sequence : sequence_at(call, sequence_index_ + 1);
+    if (next.keys > kKeyBlock || int64_t(group) * next.queries > kKeyBlock) return;
+    const int head = same_sequence ? kv_head + 1 : 0;
+    for (const View* view : by_key) ahead.queue(next.key_rows(*view, head), next.keys, view->width);
+    for (const View* view : by_query)
+      for (int member = 0; member < group; ++member)
+        ahead.queue(next.query_rows(*view, head * group + member), next.queries, view->width);
+  }
 
   int most_tile_rows() const { return tile_heads_ * lesser(sequence.queries, kQueryTile); }
   int most_chunk_rows() const { return lesser(tiles_, kChunkTiles) * most_tile_rows(); }
@@ -95,8 +113,15 @@ class Problem {
       }
       if (needed.empty()) continue;
       prepare(needed);
-      for (int t = 0; t < chunk.count; ++t)
-        if (!visits[t].keys.empty()) compute(chunk.tiles[t], visits[t]);
+      if (needed.end == block + kKeyBlock) {
+        const Span next = range.within({needed.end, needed.end + kKeyBlock});
+        for (const View* view : {&call.k, &call.v}) ahead.queue(rows_of(*view, next), next.size(), view->width);
+      }
+      for (int t = 0; t < chunk.count; ++t) {
+        if (visits[t].keys.empty()) continue;
+        if (visits[t].flags & kNeedsBias) prefetch_scores(call.bias, chunk.tiles[t], visits[t].keys);
+        compute(chunk.tiles[t], visits[t]);
+      }
     }
   }
 
@@ -108,6 +133,10 @@ class Problem {
   }
   Matrix rows_of(const View& view, Span keys) const {
     return sequence.key_rows(view, kv_head).from(keys.begin);
+  }
+
+  void prefetch_scores(const View& view, const Tile& tile, Span keys) const {
+    ahead.queue(rows_of(view, tile.head, tile).from(0, keys.begin), tile.queries.size(), keys.size());
   }
 
   void pack_tile(const View& view, const Tile& tile, int width, Panel target) const {
@@ -170,6 +199,7 @@ class Problem {
   }
 
   const MaskSummary& summary_;
+  const int64_t sequence_index_;
   const int split_, splits_, tile_heads_, head_blocks_, tiles_;
 };
 
@@ -177,7 +207,8 @@ class Problem {
 class KeyBlock {
  public:
   KeyBlock(const Problem& problem, int capacity, int width, float scale, Scratch& scratch)
-      : by_dots_(problem.few_rows),
+      : ahead_(problem.ahead),
+        by_dots_(problem.few_rows),
         width_(width),
         scale_(scale),
         spare_(make_panel(scratch, capacity, width)),
@@ -202,11 +233,12 @@ class KeyBlock {
   Panel rows(Span keys) const { return rows_.from(keys.begin - first_); }
 
   void products(Panel left, int count, Span keys, Panel result) const {
-    if (by_dots_) dot_rows(left, rows(keys), count, keys.size(), width_, scale_, result);
-    else gemm(plain(left), columns_.from(0, keys.begin - first_), count, keys.size(), width_, result, Into::kOverwrite);
+    if (by_dots_) dot_rows(left, rows(keys), count, keys.size(), width_, scale_, result, ahead_);
+    else gemm(plain(left), columns_.from(0, keys.begin - first_), count, keys.size(), width_, result, Into::kOverwrite, ahead_);
   }
 
  private:
+  Prefetcher& ahead_;
   const bool by_dots_;
   const int width_;
   const float scale_;

@@ -112,19 +112,20 @@ FF_INLINE Floats padded(Floats x, Count count, float filler) {
   else return lane_index() < count ? x : splat(filler);
 }
 
-template <class Element>
+// With `kDense`, the caller promises a column stride of 1.
+template <class Element, bool kDense = false>
 class Row {
   using Scalar = typename Element::Scalar;
   using Vector = typename Element::Vector;
 
  public:
   FF_INLINE Row(const Matrix& matrix, int64_t index)
-      : data_(matrix.row<Scalar>(index)), stride_(matrix.column_stride) {}
+      : data_(matrix.row<Scalar>(index)), stride_(kDense ? 1 : matrix.column_stride) {}
 
   // Lanes past `count` read as zero bits.
   template <class Count>
   FF_INLINE auto read(int column, Count count) const {
-    if (__builtin_expect(stride_ == 1, 1)) {
+    if (dense()) {
       if constexpr (std::is_same_v<Count, Whole>) return Element::widen(load<Vector>(data_ + column));
 #if defined(FF_AVX2)
       else if constexpr (std::is_same_v<Scalar, float>)
@@ -140,13 +141,15 @@ class Row {
   template <class Count>
   FF_INLINE void write(int column, Count count, Floats x) const {
     const Vector vector = Element::narrow(x);
-    if (std::is_same_v<Count, Whole> && __builtin_expect(stride_ == 1, 1)) store(data_ + column, vector);
+    if (std::is_same_v<Count, Whole> && dense()) store(data_ + column, vector);
     else scatter(column, count, vector);
   }
 
   FF_INLINE void prefetch(int column) const { __builtin_prefetch(data_ + column); }
 
  private:
+  FF_INLINE bool dense() const { return kDense || __builtin_expect(stride_ == 1, 1); }
+
   FF_INLINE Vector gather(int column, int count) const {
     Scalar lanes[kLanes] = {};
 #pragma GCC unroll 1
@@ -165,17 +168,24 @@ class Row {
   int64_t stride_;
 };
 
-// Sums term(column, count) over a row in two levels, which keeps long sums precise and lets the
-// processor overlap the inner chains.
+// Sums term(column, count) over a row. Four vectors are added up before they meet the running sum,
+// which hides its latency, and a second level keeps long sums precise.
 template <class Term>
 FF_INLINE auto sum_over(int width, Term term) {
-  constexpr int kChain = 16 * kLanes;
+  constexpr int kChain = 128 * kLanes;
   using Sum = decltype(term(0, Whole{}));
   Sum total{};
   for (int begin = 0; begin < width; begin += kChain) {
+    const int end = lesser(begin + kChain, width);
     Sum chain{};
-    for_each_vector(begin, lesser(begin + kChain, width),
-                    [&](int column, auto count) FF_LAMBDA { chain += term(column, count); });
+    int column = begin;
+    for (; column + 4 * kLanes <= end; column += 4 * kLanes) {
+      Sum four = term(column, Whole{});
+      unrolled<3>([&](auto i) FF_LAMBDA { four += term(column + (i + 1) * kLanes, Whole{}); });
+      chain += four;
+    }
+    for (; column + kLanes <= end; column += kLanes) chain += term(column, Whole{});
+    if (column < end) chain += term(column, end - column);
     total += chain;
   }
   return total;

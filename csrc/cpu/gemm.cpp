@@ -35,18 +35,20 @@ constexpr int vectors_for(int rows) {
 // `strips` strips of `Rows` rows, in tiles `Vectors` wide and then in narrower ones.
 template <int Rows, int Vectors = vectors_for(Rows)>
 __attribute__((noinline)) void gemm_strips(Factor a, Panel b, int strips, int vectors, int depth,
-                                           Panel c, Into into) {
+                                           Panel c, Into into, Prefetcher& ahead) {
   // A lone last vector would leave too few sums to hide the latency of a multiply-add.
   for (; vectors >= Vectors && !(Vectors > 2 && vectors == Vectors + 1); vectors -= Vectors) {
     for (int strip = 0; strip < strips; ++strip) {
       const Factor rows{a.data + strip * Rows * a.row_stride, a.row_stride, a.depth_stride};
+      // A lone strip reads b straight from memory, and must ask for as much as it uses.
+      ahead.issue(depth * Vectors * (strips == 1 && Rows < kMicroRows ? 4 * kLanes : kPrefetchBytesPerStep));
       micro_gemm<Rows, Vectors>(rows, b, depth, c.from(strip * Rows), into);
     }
     b.data += Vectors * kLanes;
     c.data += Vectors * kLanes;
   }
   if constexpr (Vectors > 1)
-    if (vectors) gemm_strips<Rows, Vectors - 1>(a, b, strips, vectors, depth, c, into);
+    if (vectors) gemm_strips<Rows, Vectors - 1>(a, b, strips, vectors, depth, c, into, ahead);
 }
 
 template <int Rows>
@@ -65,12 +67,12 @@ FF_INLINE void micro_dots(Panel a, const float* const (&b)[4], int depth, float 
 
 }  // namespace
 
-void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into) {
+void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into, Prefetcher& ahead) {
   const int vectors = ceil_div(width, kLanes);
   const auto run = [&](int height, int strips) FF_LAMBDA {
     if (!strips) return;
     unrolled<kMicroRows>([&](auto index) FF_LAMBDA {
-      if (height == index + 1) gemm_strips<index + 1>(a, b, strips, vectors, depth, c, into);
+      if (height == index + 1) gemm_strips<index + 1>(a, b, strips, vectors, depth, c, into, ahead);
     });
     a.data += height * strips * a.row_stride;
     c = c.from(height * strips);
@@ -87,11 +89,12 @@ void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into)
   }
 }
 
-void dot_rows(Panel a, Panel b, int rows, int width, int depth, float scale, Panel c) {
+void dot_rows(Panel a, Panel b, int rows, int width, int depth, float scale, Panel c, Prefetcher& ahead) {
   for (int first = 0; first < round_up(width, kLanes); first += 4) {
     // Lanes past the end repeat the last row; whoever uses them hides them.
     const float* four[4];
     unrolled<4>([&](auto i) FF_LAMBDA { four[i] = b.row(lesser(first + i, width - 1)); });
+    ahead.issue(4 * depth * sizeof(float));
     int r = 0;
     for (; r + 2 <= rows; r += 2) micro_dots<2>(a.from(r), four, depth, scale, c.from(r, first));
     if (r < rows) micro_dots<1>(a.from(r), four, depth, scale, c.from(r, first));

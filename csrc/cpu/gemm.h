@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/panel.h"
+#include "cpu/prefetch.h"
 
 namespace ff {
 
@@ -18,9 +19,9 @@ FF_INLINE Factor transposed(Panel panel) { return {panel.data, 1, panel.stride};
 enum class Into : bool { kOverwrite, kAdd };
 
 // c (rows x width) = or += a (rows x depth) * b (depth x width)
-void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into);
+void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into, Prefetcher& ahead);
 
 // c (rows x width) = scale * a (rows x depth) * the transpose of b (width x depth)
-void dot_rows(Panel a, Panel b, int rows, int width, int depth, float scale, Panel c);
+void dot_rows(Panel a, Panel b, int rows, int width, int depth, float scale, Panel c, Prefetcher& ahead);
 
 }  // namespace ff

@@ -39,29 +39,36 @@ void with_elements(DType x, DType sum, Body body) {
   });
 }
 
-// Puts row r's input to the norm in `row` and returns lanes that add up to its sum.
-template <class X, class Sum>
-FF_INLINE Floats gather_row(const LayerNorm& call, int64_t r, float* row, float* buffer) {
-  const Row<X> x(call.x, r);
-  const auto gather = [&](auto value_at) FF_LAMBDA {
-    return sum_over(call.width, [&](int column, auto count) FF_LAMBDA {
-      const Floats values = value_at(column, count);
-      store(row + column, values);
-      return values;
-    });
-  };
-  if (!call.residual) return gather([&](int column, auto count) FF_LAMBDA { return x.read(column, count); });
+template <class Element>
+using DenseRow = Row<Element, true>;
 
-  const Row<Sum> residual(call.residual, r), sum(call.sum, r);
-  const bool keep_sum = bool(call.sum);
+// One pass about a guess at the mean. A guess more than a deviation off would cost precision, so
+// then the pass is repeated about the mean that it found.
+template <class Element>
+FF_INLINE RowMoments moments_of(DenseRow<Element> row, int width, float eps) {
+  const float share = 1.f / width;
+  float centre = width >= kLanes ? lane_sum(row.read(0, Whole{})) / kLanes : row.read(0, 1)[0];
+  for (bool again = false;; again = true) {
+    const TwoSums sums = sum_over(width, [&](int column, auto count) FF_LAMBDA {
+      const Floats centred = padded(row.read(column, count) - centre, count, 0.f);
+      return TwoSums{centred, centred * centred};
+    });
+    const float offset = lane_sum(sums.first) * share;
+    const float variance = greater(lane_sum(sums.second) * share - offset * offset, 0.f);
+    if (again || offset * offset <= variance) return {centre, offset, 1.f / std::sqrt(variance + eps)};
+    centre += offset;
+  }
+}
+
+template <class X, class Sum>
+FF_INLINE void add_residual(const LayerNorm& call, int64_t r, DenseRow<Sum> sum, float* buffer) {
+  const DenseRow<X> x(call.x, r);
+  const DenseRow<Sum> residual(call.residual, r);
   const float* multipliers = call.dropout ? draw_multipliers(call.dropout, r, {0, call.width}, buffer) : nullptr;
-  return gather([&](int column, auto count) FF_LAMBDA {
+  for_each_vector(0, call.width, [&](int column, auto count) FF_LAMBDA {
     Floats values = x.read(column, count);
     if (multipliers) values *= load(multipliers + column);
-    // The backward pass sees the sum as it is stored, so that is what gets normalised.
-    values = Sum::widen(Sum::narrow(values + residual.read(column, count)));
-    if (keep_sum) sum.write(column, count, values);
-    return values;
+    sum.write(column, count, values + residual.read(column, count));
   });
 }
 
@@ -69,44 +76,32 @@ template <class X, class Sum>
 void forward_rows(const LayerNorm call, Share share, const float* weight, const float* bias) {
   const int width = call.width, height = batch_height(width);
   Scratch scratch;
-  const Panel rows = make_panel(scratch, height, width);
   float* buffer = scratch.take(multiplier_floats(width));
+  // A sum that is not kept waits in the output. Either way it is normalised as stored, which is
+  // how the backward pass sees it.
+  const Matrix input = !call.residual ? call.x : call.sum ? call.sum : call.out;
   for (int64_t first = share.begin; first < share.end; first += height) {
-    const int count = lesser<int64_t>(height, share.end - first);
-    RowMoments* moments = call.moments + first;
-    for (int r = 0; r < count; ++r)
-      moments[r].mean = lane_sum(gather_row<X, Sum>(call, first + r, rows.row(r), buffer)) / width;
-
-    for (int r = 0; r < count; ++r) {
-      const float *row = rows.row(r), mean = moments[r].mean;
-      const Row<X> ahead(call.x, first + height + r);
-      const TwoSums sums = sum_over(width, [&](int column, auto lanes) FF_LAMBDA {
+    const int64_t last = lesser(first + height, share.end);
+    for (int64_t r = first; r < last && call.residual; ++r) add_residual<X, Sum>(call, r, {input, r}, buffer);
+    for (int64_t r = first; r < last; ++r) call.moments[r] = moments_of<Sum>({input, r}, width, call.eps);
+    for (int64_t r = first; r < last; ++r) {
+      const DenseRow<Sum> source(input, r), out(call.out, r);
+      const DenseRow<X> ahead(call.x, r + height);
+      const RowMoments m = call.moments[r];
+      for_each_vector(0, width, [&](int column, auto count) FF_LAMBDA {
         ahead.prefetch(column);
-        const Floats centred = padded(load(row + column) - mean, lanes, 0.f);
-        return TwoSums{centred, centred * centred};
-      });
-      const float error = lane_sum(sums.first) / width;
-      const float variance = greater(lane_sum(sums.second) / width - error * error, 0.f);
-      moments[r] = {mean, error, 1.f / std::sqrt(variance + call.eps)};
-    }
-
-    for (int r = 0; r < count; ++r) {
-      const float* row = rows.row(r);
-      const RowMoments m = moments[r];
-      const Row<Sum> out(call.out, first + r);
-      for_each_vector(0, width, [&](int column, auto lanes) FF_LAMBDA {
-        const Floats normalised = (load(row + column) - m.mean - m.mean_error) * m.inverse_deviation;
-        out.write(column, lanes, normalised * load(weight + column) + load(bias + column));
+        const Floats unit = (source.read(column, count) - m.centre - m.offset) * m.inverse_deviation;
+        out.write(column, count, unit * load(weight + column) + load(bias + column));
       });
     }
   }
 }
 
-template <class X, class Sum>
+// Without `kExtras` there is no dropout, no gradient for the returned sum, and no separate d_x.
+template <class X, class Sum, bool kExtras>
 void backward_rows(const LayerNormGradients call, Share share, const float* weight, float* partial) {
   const int width = call.width, height = batch_height(width);
   Scratch scratch;
-  const Panel normalised = make_panel(scratch, height, width), scaled = make_panel(scratch, height, width);
   // The parameters' gradients are summed in two levels, to stay precise over many rows.
   constexpr int kChainRows = 256;
   const Panel chain = make_panel(scratch, 2, width), total = make_panel(scratch, 2, width);
@@ -116,44 +111,44 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
 
   int chained = 0;
   for (int64_t first = share.begin; first < share.end; first += height) {
-    const int count = lesser<int64_t>(height, share.end - first);
-    float slopes[kMostBatchRows], offsets[kMostBatchRows];
-    for (int r = 0; r < count; ++r) {
-      const Row<Sum> sum(call.sum, first + r), d_out(call.d_out, first + r);
+    const int rows = lesser<int64_t>(height, share.end - first);
+    float slopes[kMostBatchRows], means[kMostBatchRows];
+    for (int r = 0; r < rows; ++r) {
+      const DenseRow<Sum> sum(call.sum, first + r), d_out(call.d_out, first + r);
       const RowMoments m = call.moments[first + r];
-      float *normalised_row = normalised.row(r), *scaled_row = scaled.row(r);
-      const TwoSums sums = sum_over(width, [&](int column, auto lanes) FF_LAMBDA {
-        const Floats unit = padded((sum.read(column, lanes) - m.mean - m.mean_error) * m.inverse_deviation, lanes, 0.f);
-        const Floats gradient = d_out.read(column, lanes), d_unit = gradient * load(weight + column);
-        store(d_weight + column, load(d_weight + column) + gradient * unit);
-        store(d_bias + column, load(d_bias + column) + gradient);
-        store(normalised_row + column, unit);
-        store(scaled_row + column, d_unit);
-        return TwoSums{d_unit * unit, d_unit};
+      const TwoSums sums = sum_over(width, [&](int column, auto count) FF_LAMBDA {
+        const Floats d_unit = d_out.read(column, count) * load(weight + column);
+        return TwoSums{d_unit * (sum.read(column, count) - m.centre - m.offset), d_unit};
       });
-      slopes[r] = lane_sum(sums.first) / width;
-      offsets[r] = lane_sum(sums.second) / width;
+      slopes[r] = lane_sum(sums.first) * m.inverse_deviation / width;
+      means[r] = lane_sum(sums.second) / width;
     }
 
-    for (int r = 0; r < count; ++r) {
+    for (int r = 0; r < rows; ++r) {
       const int64_t id = first + r;
-      const Row<Sum> d_sum(call.d_sum, id), d_sum_out(call.d_sum_out, id);
-      const Row<Sum> next_sum(call.sum, id + height), next_d_out(call.d_out, id + height);
-      const Row<X> d_x(call.d_x, id);
-      const float *normalised_row = normalised.row(r), *scaled_row = scaled.row(r);
-      const float slope = slopes[r], offset = offsets[r], inverse_deviation = call.moments[id].inverse_deviation;
+      const DenseRow<Sum> sum(call.sum, id), d_out(call.d_out, id), d_sum(call.d_sum, id), d_sum_out(call.d_sum_out, id);
+      const DenseRow<Sum> next_sum(call.sum, id + height), next_d_out(call.d_out, id + height);
+      const DenseRow<X> d_x(call.d_x, id);
+      const RowMoments m = call.moments[id];
+      const float slope = slopes[r], mean = means[r];
+      // One element normalises to zero whatever it is; eps must not blow a rounding error up.
+      const float factor = width == 1 ? 0.f : m.inverse_deviation;
       const float* multipliers = call.dropout ? draw_multipliers(call.dropout, id, {0, width}, buffer) : nullptr;
-      for_each_vector(0, width, [&](int column, auto lanes) FF_LAMBDA {
+      for_each_vector(0, width, [&](int column, auto count) FF_LAMBDA {
         next_sum.prefetch(column);
         next_d_out.prefetch(column);
-        Floats gradient = (load(scaled_row + column) - offset - load(normalised_row + column) * slope) * inverse_deviation;
-        if (call.d_sum_out) gradient += d_sum_out.read(column, lanes);
-        d_sum.write(column, lanes, gradient);
-        if (call.d_x) d_x.write(column, lanes, multipliers ? gradient * load(multipliers + column) : gradient);
+        const Floats unit = (sum.read(column, count) - m.centre - m.offset) * m.inverse_deviation;
+        const Floats incoming = d_out.read(column, count);
+        Floats gradient = (incoming * load(weight + column) - mean - unit * slope) * factor;
+        store(d_weight + column, load(d_weight + column) + incoming * unit);
+        store(d_bias + column, load(d_bias + column) + incoming);
+        if (kExtras && call.d_sum_out) gradient += d_sum_out.read(column, count);
+        d_sum.write(column, count, gradient);
+        if (kExtras && call.d_x) d_x.write(column, count, multipliers ? gradient * load(multipliers + column) : gradient);
       });
     }
 
-    if ((chained += count) >= kChainRows || first + count == share.end) {
+    if ((chained += rows) >= kChainRows || first + rows == share.end) {
       add_scaled(chain, 2, width, 1.f, total);
       zero(chain, 2, width);
       chained = 0;
@@ -187,7 +182,8 @@ void layer_norm_backward(const LayerNormGradients& call, Launch launch) {
   with_elements((call.d_x ? call.d_x : call.sum).dtype, call.sum.dtype, [&]<class X, class Sum>(X, Sum) {
     parallel_for(parts, threads, [&](int64_t part) {
       float* partial = call.partials ? call.partials + 2 * part * call.width : nullptr;
-      backward_rows<X, Sum>(call, Share(call.rows, part, parts), weight, partial);
+      const auto rows = call.d_x || call.d_sum_out ? backward_rows<X, Sum, true> : backward_rows<Sum, Sum, false>;
+      rows(call, Share(call.rows, part, parts), weight, partial);
     });
   });
 }

@@ -22,6 +22,9 @@ constexpr int kChunkTiles = 22;
 constexpr int kCellKeys = 16;
 // Up to this many query rows, dot products beat transposing the keys.
 constexpr int kFewRows = 8;
+// Bytes prefetched for each vector of the right factor that a register tile reads: about what
+// memory delivers in that time.
+constexpr int kPrefetchBytesPerStep = 12;
 
 // Below these amounts of work, waking other threads costs more than it saves.
 constexpr int64_t kParallelMultiplies = 1 << 16;

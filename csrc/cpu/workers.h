@@ -1,6 +1,7 @@
 // Threads, and the memory that each works in.
 #pragma once
 
+#include <atomic>
 #include <cstdlib>
 #include <exception>
 #include <memory>
@@ -11,20 +12,36 @@
 
 namespace ff {
 
-// Runs task(0), ..., task(count - 1) on torch's OpenMP threads. They take runs of neighbouring
-// tasks as they come free, so a result must not depend on which thread runs a task.
+// Part `index` of `count` near-equal parts of [0, total).
+struct Share {
+  int64_t begin, end;
+  Share(int64_t total, int64_t index, int64_t count)
+      : begin(total * index / count), end(total * (index + 1) / count) {}
+};
+
+// Runs task(0), ..., task(count - 1) on torch's OpenMP threads. Each starts on its own share, the
+// one that torch's kernels tend to leave in its cache, and then helps the others. So a result
+// must not depend on which thread runs a task.
 template <class Task>
 void parallel_for(int64_t count, int threads, Task task) {
   if (threads == 1 || count == 1) {
     for (int64_t index = 0; index < count; ++index) task(index);
     return;
   }
-  const int64_t run = ceil_div(count, 32 * int64_t(threads));
+  struct alignas(64) Cursor {
+    std::atomic<int64_t> taken{0};
+  };
+  std::vector<Cursor> cursors(threads);
   std::exception_ptr failure;
-#pragma omp parallel for num_threads(threads) schedule(dynamic, run)
-  for (int64_t index = 0; index < count; ++index) {
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  for (int thread = 0; thread < threads; ++thread) {
     try {
-      task(index);
+      for (int offset = 0; offset < threads; ++offset) {
+        const int owner = (thread + offset) % threads;
+        const Share share(count, owner, threads);
+        std::atomic<int64_t>& taken = cursors[owner].taken;
+        for (int64_t index; share.begin + taken < share.end && (index = share.begin + taken++) < share.end;) task(index);
+      }
     } catch (...) {
 #pragma omp critical
       failure = std::current_exception();
@@ -32,13 +49,6 @@ void parallel_for(int64_t count, int threads, Task task) {
   }
   if (failure) std::rethrow_exception(failure);
 }
-
-// Part `index` of `count` near-equal parts of [0, total).
-struct Share {
-  int64_t begin, end;
-  Share(int64_t total, int64_t index, int64_t count)
-      : begin(total * index / count), end(total * (index + 1) / count) {}
-};
 
 // Uninitialised floats that last as long as this object. They come from a block that the thread
 // keeps between calls; what does not fit there goes to the heap and is given back.

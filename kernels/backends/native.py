@@ -32,8 +32,10 @@ def load_library(path: Path) -> SimpleNamespace:
 
 
 def _as_rows(x: Tensor | None) -> Tensor | None:
-    """The norm kernels take a matrix with any strides, or a contiguous tensor."""
-    return x if x is None or x.is_contiguous() else x.reshape(-1, x.shape[-1])
+    """The norm kernels take a contiguous tensor, or a matrix whose rows are."""
+    if x is None or x.is_contiguous():
+        return x
+    return x.reshape(-1, x.shape[-1]) if x.stride(-1) == 1 else x.contiguous()
 
 
 class NativeBackend:

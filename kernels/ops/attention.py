@@ -34,7 +34,7 @@ def _row_shape(call: AttentionCall) -> tuple[int, ...]:
 
 
 def _allocate_forward(call: AttentionCall) -> tuple[Tensor, Tensor]:
-    stats = call.q.new_empty((3 if call.with_lse else 2, *_row_shape(call)), dtype=torch.float32)
+    stats = call.q.new_empty(3 if call.with_lse else 2, *_row_shape(call), dtype=torch.float32)
     return _empty_rows_like(call.q, call.v.shape[-1]), stats
 
 

@@ -12,10 +12,10 @@ from fusedformer.kernels.ops.registry import Differentiable, Kernel, needs_plain
 
 
 def _allocate_forward(call: LayerNormCall) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The output, the sum, and each row's mean, that mean's error and inverse deviation."""
+    """The output, the sum, and each row's mean in two parts and its inverse deviation."""
     like = call.x if call.residual is None else call.residual
     out = torch.empty_like(like, memory_format=torch.contiguous_format)
-    moments = out.new_empty((out.numel() // out.shape[-1], 3), dtype=torch.float32)
+    moments = out.new_empty(out.numel() // out.shape[-1], 3, dtype=torch.float32)
     return out, torch.empty_like(out) if call.keep_sum else None, moments
 
 
