@@ -5,7 +5,7 @@ plus a floor scaled to the data. That holds for the maximum and the RMS error, f
 every gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -71,8 +71,17 @@ def differentiate(function: Callable[..., Any], arguments: dict[str, Any]) -> di
     return found
 
 
+def kept_by_dropout(shape: Sequence[int], p: float, device: torch.device) -> Tensor:
+    """Dropout's multipliers for the next seed.
+
+    Every op drops the same positions for one seed, so a uniform softmax reveals them.
+    """
+    with ff.use_backend("reference"):
+        kept = ff.masked_softmax(torch.zeros(shape, device=device), dropout_p=p) > 0
+    return kept.double() * (1 / (1 - p) if p < 1 else 0)
+
+
 def _dropout_multipliers(op: str, arguments: dict[str, Any], p: float) -> Tensor:
-    """Every op drops the same positions for one seed, so a uniform softmax reveals them."""
     if op == "attention":
         like, shape = arguments["q"], (*arguments["q"].shape[:3], arguments["k"].shape[2])
     elif op == "varlen_attention":
@@ -80,9 +89,7 @@ def _dropout_multipliers(op: str, arguments: dict[str, Any], p: float) -> Tensor
         shape = (like.shape[1], len(like), len(arguments["k"]))
     else:
         like, shape = arguments["x"], arguments["x"].shape
-    with ff.use_backend("reference"):
-        kept = ff.masked_softmax(torch.zeros(shape, device=like.device), dropout_p=p) > 0
-    return kept.double() * (1 / (1 - p) if p < 1 else 0)
+    return kept_by_dropout(shape, p, like.device)
 
 
 def compare(op: str, arguments: dict[str, Any], sizes: dict[str, float] | None = None) -> dict[str, Verdict]:

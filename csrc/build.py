@@ -3,6 +3,7 @@
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from tvm_ffi import libinfo
 CSRC = Path(__file__).resolve().parent
 BINDINGS = CSRC / "common" / "bindings.cpp"
 CXX = os.environ.get("CXX", "c++")
+NVCC = os.environ.get("NVCC", "nvcc")
 HOST_FLAGS = ("-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno")
 AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
 AVX512_FLAGS = (*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
@@ -36,11 +38,27 @@ def cpu_library(name: str, flags: Sequence[str] = ()) -> Library:
     return Library(name, sources, command, command)
 
 
+def cuda_sources() -> list[Path]:
+    return [BINDINGS, *sorted((CSRC / "cuda").glob("*.cu"))]
+
+
+def cuda_library(name: str, sources: Sequence[Path]) -> Library:
+    """nvcc also links, so it finds its own runtime, and links that statically."""
+    targets = os.environ.get("FUSEDFORMER_CUDA_ARCHS", "80 90").split()
+    codes = [f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets]
+    # The driver compiles the PTX for later chips.
+    codes.append(f"-gencode=arch=compute_{targets[-1]},code=compute_{targets[-1]}")
+    command = [NVCC, "-std=c++20", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", *codes]
+    return Library(name, sources, command, [*command, "-cudart=static"])
+
+
 def libraries() -> list[Library]:
     """What an installation holds. The baseline is SSE2 on x86-64 and NEON on Arm."""
     found = [cpu_library("cpu_baseline")]
     if platform.machine() == "x86_64":
         found += [cpu_library("cpu_avx2", AVX2_FLAGS), cpu_library("cpu_avx512", AVX512_FLAGS)]
+    if shutil.which(NVCC):
+        found.append(cuda_library("cuda_kernels", cuda_sources()))
     return found
 
 

@@ -16,9 +16,10 @@ from fusedformer.kernels.backends import BACKENDS, native
 GPU = torch.cuda.is_available()
 BUILD_DIRECTORY = Path(__file__).parents[1] / "build" / "tests"
 
-ALL = os.environ.get("BACKENDS", "reference,cpu,cpu-baseline,cpu-16-lanes,triton").split(",")
+ALL = os.environ.get("BACKENDS", "reference,cpu,cpu-baseline,cpu-16-lanes,triton,cuda-emulated" + ",cuda" * GPU).split(",")
 KERNELS = [name for name in ALL if name != "reference"]
-SLOW = [] if GPU else ["triton"]
+SLOW = ["cuda-emulated", "cuda-sanitised"] + ["triton"] * (not GPU)
+EMULATION = Path(__file__).parent / "emulation"
 
 
 def build_once(library):
@@ -29,10 +30,28 @@ def build_once(library):
         return build.build([library], directory)[0]
 
 
+def emulated_library(name, sources, flags=()):
+    """Compiles CUDA sources for the host, with the emulation's headers ahead of the real ones."""
+    command = [build.CXX, "-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-march=native"]
+    command += ["-ffp-contract=off", "-fno-strict-aliasing", "-fcf-protection=none", *flags]
+    sources = [*sources, EMULATION / "fibers.cpp"]
+    return build.Library(name, sources, [*command, f"-I{EMULATION}", "-x", "c++"], command)
+
+
+def sanitised_library():
+    # Fibers switch stacks behind the sanitiser's back, so it watches the heap and array bounds.
+    flags = ["-fsanitize=address,bounds,alignment", "--param=asan-stack=0", "-fno-sanitize-recover"]
+    return emulated_library("cuda_sanitised", build.cuda_sources(), flags)
+
+
 @cache
 def _other_library(name):
     if name == "cpu-baseline":
         return native.load_library(Path(native.__file__).with_name("cpu_baseline.so"))
+    if name == "cuda-emulated":
+        return native.load_library(build_once(emulated_library("cuda_emulated", build.cuda_sources())))
+    if name == "cuda-sanitised":
+        return native.load_library(build_once(sanitised_library()))
     # AVX-512's vector width, compiled for whatever this processor has.
     flags = ["-DFF_LANES=16", "-O1", "-Wno-psabi"]
     return native.load_library(build_once(build.cpu_library("cpu_16_lanes", flags)))
@@ -43,11 +62,14 @@ def device_of(name):
 
 
 @contextmanager
-def activate(name):
+def activate(name, library=None):
     family, _, variant = name.partition("-")
     with ExitStack() as stack, ff.use_backend(family):
         if variant:
-            stack.enter_context(mock.patch.dict(vars(BACKENDS[family]), library=_other_library(name)))
+            changes = {"library": library or _other_library(name)}
+            if family == "cuda":
+                changes |= {"declines_device": lambda like: None, "workers": lambda like: 4}
+            stack.enter_context(mock.patch.dict(vars(BACKENDS[family]), changes))
         if device_of(name) != "cpu":
             stack.enter_context(torch.device(device_of(name)))
         yield

@@ -1,4 +1,5 @@
 import os
+import re
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 import backends
+import fusedformer as ff
 import interpreter
 
 interpreter.speed_up()
@@ -32,13 +34,17 @@ def pytest_collection_modifyitems(config, items):
     """A slow backend takes each case in one dtype, in rotation, unless EVERY_DTYPE is set."""
     if os.environ.get("EVERY_DTYPE"):
         return
-    groups = defaultdict(list)
+    groups, declined = defaultdict(list), set()
     for item in items:
         parameters = dict(getattr(item, "callspec", SimpleNamespace(params={})).params)
         name = parameters.get("backend") or parameters.get("kernel_backend")
-        if name in backends.SLOW and parameters.pop("dtype", None):
+        if name not in backends.SLOW or not (dtype := parameters.pop("dtype", None)):
+            continue
+        if name.startswith("cuda") and dtype == torch.float32 and "attention" in item.nodeid:
+            declined.add(item)
+        else:
             groups[item.function, repr(parameters)].append(item)
-    surplus = {
+    surplus = declined | {
         item
         for turn, group in enumerate(groups.values())
         for item in group
@@ -46,6 +52,18 @@ def pytest_collection_modifyitems(config, items):
     }
     config.hook.pytest_deselected(items=list(surplus))
     items[:] = [item for item in items if item not in surplus]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """The CUDA backend is allowed to decline attention in fp32 and a few other cases."""
+    try:
+        return (yield)
+    except ff.BackendError as error:
+        shared = {"backend", "kernel_backend"} & set(item.fixturenames)
+        if shared and re.match('the "cuda" backend .*(its attention|with atomics)', str(error)):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(autouse=True)

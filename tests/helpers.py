@@ -1,6 +1,13 @@
+from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
 import torch
 
 from fusedformer.benchmarks.accuracy import compare
+from fusedformer.kernels.backends import BACKENDS
+from fusedformer.kernels.backends.native import KERNEL_NAMES
 
 
 def leaf(*shape, dtype=torch.float32, scale=1.0, mean=0.0):
@@ -35,7 +42,7 @@ def check(op, arguments, sizes=None, **options):
     """Holds an op and its gradients to the tolerance rule."""
     verdicts = compare(op, arguments | options, sizes)
     failures = {name: verdict for name, verdict in verdicts.items() if not verdict.share <= 1}
-    assert not failures
+    assert not failures, failures
 
 
 def restrided(x, kind):
@@ -53,3 +60,16 @@ def restrided(x, kind):
 
 
 LAYOUTS = ["strided columns", "odd offset", "padded rows", "reversed axes"]
+
+
+@contextmanager
+def kernels_run():
+    """Counts the calls that reach the CPU library, by kernel."""
+    counts, library = Counter(), BACKENDS["cpu"].library
+
+    def counting(name):
+        return lambda *arguments: counts.update([name]) or getattr(library, name)(*arguments)
+
+    spy = SimpleNamespace(**{name: counting(name) for name in KERNEL_NAMES})
+    with mock.patch.object(BACKENDS["cpu"], "library", spy):
+        yield counts

@@ -6,6 +6,7 @@ buffers it is handed. Checking, allocation, seeds and autograd happen above it.
 
 from typing import Protocol
 
+from fusedformer.kernels.backends.cuda import CudaBackend
 from fusedformer.kernels.backends.native import CpuBackend
 from fusedformer.kernels.backends.triton import TritonBackend
 from fusedformer.kernels.calls import ForwardCall
@@ -15,4 +16,4 @@ class Backend(Protocol):
     def declines(self, call: ForwardCall) -> str | None: ...
 
 
-BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "triton": TritonBackend()}
+BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "triton": TritonBackend(), "cuda": CudaBackend()}

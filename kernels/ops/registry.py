@@ -131,13 +131,13 @@ class Differentiable:
 
         torch.library.register_autograd(kernel.op, backward, setup_context=set_up_op, lib=_LIBRARY)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        function: Any = type(f"fusedformer_{kernel._name}", (torch.autograd.Function,), methods)
-        self.op, self._kernel, self._inputs, self._apply = kernel.op, kernel, inputs, function.apply
+        self.function: Any = type(f"fusedformer_{kernel._name}", (torch.autograd.Function,), methods)
+        self.op, self._kernel, self._inputs = kernel.op, kernel, inputs
 
     def __call__(self, backend: str, call: Any) -> Any:
         if _needs_dispatcher(call):
             return self.op(*call, backend)
         inputs = call[: self._inputs]
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-            return self._apply(*inputs, call, backend)
+            return self.function.apply(*inputs, call, backend)
         return self._kernel._run(backend, call)

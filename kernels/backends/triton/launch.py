@@ -1,6 +1,6 @@
 """The one place where kernels meet a device."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -27,11 +27,15 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(name, found.multi_processor_count)
 
 
+def _on_device(like: Tensor) -> AbstractContextManager:
+    return torch.cuda.device(like.device) if like.is_cuda else nullcontext()
+
+
 def launch(
     kernel: triton.JITFunction, grid: tuple[int, ...], like: Tensor, *arguments: Any, **options: Any
 ) -> None:
     """Runs on the current stream of the device that holds `like`."""
-    with torch.cuda.device(like.device) if like.is_cuda else nullcontext():
+    with _on_device(like):
         # A fused scale * score - maximum keeps the product's rounding error, and for a huge score
         # exp overflows on that error.
         kernel[grid](*arguments, enable_fp_fusion=False, **options)

@@ -37,11 +37,15 @@ def table() -> dict[str, dict[str, list[int]]]:
     return merged
 
 
+def format_key(kernel: str, bits: int, width: int, kind: str) -> str:
+    return f"{kernel} {bits}-bit {width} {kind}"
+
+
 def table_key(kernel: str, call: AttentionCall) -> str:
     """A mask, bias, softcap or dropout takes registers and shared memory, and so other tiles."""
     width = min(max(power_of_two_above(max(call.q.shape[-1], call.v.shape[-1])), 64), 256)
     plain = call.mask is None and call.bias is None and call.seed is None and not call.softcap
-    return f"{kernel} {8 * call.q.dtype.itemsize}-bit {width} {'plain' if plain else 'rich'}"
+    return format_key(kernel, 8 * call.q.dtype.itemsize, width, "plain" if plain else "rich")
 
 
 def tiling_for(kernel: str, call: AttentionCall, rows: int) -> Tiling:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find csrc -type f -not -name '*.pyc')
+
+.PHONY: demo test lint docs gpu wheels
+
+demo: $(VENV)/.installed
+	$(BIN)/fusedformer demo
+
+test: $(VENV)/.installed
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy --explicit-package-bases setup.py csrc/build.py scripts
+
+# Rewrites docs/benchmarks.md and its plots from the committed results.
+docs: $(VENV)/.installed
+	$(BIN)/fusedformer bench --report benchmarks/results/cpu.json --out docs
+
+gpu:
+	$(PYTHON) scripts/gpu.py
+
+# Fetches what `make gpu` needs on a machine that has torch, Triton and numpy but no network.
+wheels:
+	$(PYTHON) -m pip download --no-deps --only-binary :all: --dest wheels $(ARGS) -r scripts/gpu-requirements.txt
+
+# The tests are developed against this release of torch.
+$(VENV)/.installed: pyproject.toml setup.py $(NATIVE)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev]'
+	touch $@

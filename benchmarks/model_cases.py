@@ -1,0 +1,123 @@
+"""Training and translating, beside the same weights in `nn.Transformer`'s layers."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedformer.benchmarks.race import OURS, Case, Race, Skipped
+from fusedformer.benchmarks.stock import StockTransformer
+from fusedformer.benchmarks.timing import Session, Work
+from fusedformer.transformer import Packed, Transformer, TransformerConfig
+from fusedformer.transformer.search import Search, beam_search
+from fusedformer.transformer.tokenizer import BEGIN, END, UNKNOWN
+from fusedformer.transformer.training import make_optimiser
+
+_VOCABULARY = 10000
+_IGNORED = -100
+
+
+def _sentences(lengths: np.ndarray, device: torch.device) -> Packed:
+    generator = np.random.default_rng(0)
+    return Packed.of([[*generator.integers(END + 1, _VOCABULARY, n - 1), END] for n in lengths], device)
+
+
+def _sorted_batch(tokens: int, device: torch.device) -> tuple[Packed, Packed]:
+    """A batch from a corpus sorted by length, which suits padding best: sources of one length, and
+    targets up to three tokens shorter or longer."""
+    count = tokens // 16
+    return _sentences(np.full(count, 16), device), _sentences(np.arange(count) % 7 + 13, device)
+
+
+def _stock(model: Transformer, compile: bool, session: Session) -> StockTransformer:
+    if compile and session.quick:
+        raise Skipped("not compiled under --quick")
+    stock = StockTransformer(model)
+    if compile:
+        stock.compile_layers()
+    return stock
+
+
+def _training_step(model: nn.Module, loss: Callable[[], Tensor], session: Session) -> Work:
+    optimiser = make_optimiser(model)
+    optimiser.param_groups[0]["lr"] = 1e-6
+
+    def step() -> None:
+        with torch.autocast(session.device.type, torch.bfloat16, enabled=session.on_gpu):
+            value = loss()
+        value.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return step
+
+
+def _training(preset: str, tokens: int, session: Session) -> Race:
+    model = Transformer(TransformerConfig.preset(preset, vocab_size=_VOCABULARY)).to(session.device)
+    source, labels = _sorted_batch(tokens, session.device)
+    target = labels.shifted(BEGIN)
+
+    def ours() -> Work:
+        return _training_step(model, lambda: model.loss(source, target, labels.tokens, 0.1) / tokens, session)
+
+    def theirs(compile: bool) -> Work:
+        stock = _stock(model, compile, session)
+        inputs = (source.pad(source.tokens), ~source.exists(), target.pad(target.tokens))
+        classes = labels.pad(labels.tokens).masked_fill(~labels.exists(), _IGNORED).flatten()
+        return _training_step(
+            stock, lambda: F.cross_entropy(stock(*inputs).flatten(0, 1), classes, label_smoothing=0.1), session
+        )
+
+    runners = {OURS: ours, "nn.Transformer": partial(theirs, False), "nn.Transformer, compiled": partial(theirs, True)}
+    return Race(runners, len(labels.tokens), "tokens/s")  # type: ignore[arg-type]
+
+
+def _translating(preset: str, sentences: int, session: Session) -> Race:
+    """Greedy, for as many tokens as the source has. `nn.Transformer` has no cache."""
+    model = Transformer(TransformerConfig.preset(preset, vocab_size=_VOCABULARY)).to(session.device).eval()
+    length = 16
+    source = _sentences(np.full(sentences, length), session.device)
+
+    def ours() -> Tensor:
+        found = beam_search(model, source, Search(beam=1, extra_length=0))
+        return torch.tensor([best[0].tokens for best in found])
+
+    def theirs() -> Work:
+        stock, padded, padding = StockTransformer(model).eval(), source.pad(source.tokens), ~source.exists()
+
+        @torch.inference_mode()
+        def greedy() -> Tensor:
+            memory, history = stock.encode(padded, padding), padded.new_full((sentences, 1), BEGIN)
+            for _ in range(length - 1):
+                logits = F.linear(stock.decode(history, memory, padding)[:, -1], stock.embedding)
+                logits[:, [UNKNOWN, BEGIN, END]] = -torch.inf
+                history = torch.cat((history, logits.argmax(-1, keepdim=True)), 1)
+            return history[:, 1:].cpu()
+
+        return greedy
+
+    expected = ours()
+    return Race(
+        {OURS: lambda: ours, "nn.Transformer": theirs},
+        expected.numel(),
+        "tokens/s",
+        error=lambda name, tokens: float((tokens != expected).float().mean()),
+    )
+
+
+def cases(session: Session) -> list[Case]:
+    scale = 4 if session.on_gpu else 1
+    table = [("train", "tiny", 4096 * scale), ("translate", "tiny", 64 * scale)]
+    if not session.quick:
+        table += [("train", "base", 16384 if session.on_gpu else 1024), ("translate", "base", 16 * scale)]
+    return [
+        Case(
+            f"{task} {preset}",
+            f"{size} {'tokens' if task == 'train' else 'sentences'}",
+            partial(_training if task == "train" else _translating, preset, size),
+        )
+        for task, preset, size in table
+    ]

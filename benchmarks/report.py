@@ -1,0 +1,89 @@
+"""A Markdown page, with plots, from a file of results."""
+
+from pathlib import Path
+
+from fusedformer.benchmarks import plots, tables
+from fusedformer.benchmarks.suites import Results
+
+PAGE = "benchmarks.md"
+
+_METHOD = """\
+## Method
+
+- Contenders take turns in one process. A time is a median, with half the interquartile range after
+  it. A ratio is the median, over the rounds, of the fastest peer's time divided by fusedformer's,
+  so above 1 is a win. A peer three times slower than the best is timed only once.
+- Everything that a caller waits for is counted, mask preparation included. The allocator keeps its
+  pages, for every contender. Rows run forward and backward unless their shape says forward.
+- The rate counts useful work only: hidden scores are left out. The percentage is of the machine's
+  ceiling, timed in the same rounds: torch's large matrix product, or a copy of as many bytes.
+- Peak memory and error are given for fusedformer and then for the peer. On the CPU, peak memory is
+  the rise in resident size during one call.
+- A kernel's result is checked against float64 before it is timed. The error is the largest in the
+  output or the first input's gradient, on a slice, relative to the largest true value. A peer's
+  dropout cannot be checked. For models, the error compares the two implementations.
+"""
+
+_SECTIONS = {
+    "attention": (
+        "Attention",
+        "Shapes are batch, heads, queries x keys, head size. Inputs are stored with heads inside "
+        "positions, and everyone is called through the arguments of `scaled_dot_product_attention`.",
+    ),
+    "softmax": ("Masked softmax", "Scale, a padding mask and softmax."),
+    "layer_norm": ("Layer norm", "Rows x width, with a weight and a bias."),
+    "model": (
+        "The Transformer",
+        "Against the same weights in torch.nn's layers, with a vocabulary of 10,000. Training is a "
+        "whole step on a batch sorted by length, as suits padding. Translating is greedy; "
+        "`nn.Transformer` has no cache, so it recomputes each prefix.",
+    ),
+    "drop_in": (
+        "Drop-ins",
+        "`patch` on an `nn.Transformer`, and `attn_implementation=\"fusedformer\"` on two-layer "
+        "Hugging Face models of the usual widths. Shapes are batch x length, with padding.",
+    ),
+    "scaling": (
+        "Scaling",
+        "Exponents are least-squares fits on log scales, with 95% bootstrap intervals. Times are of "
+        "the forward pass, and memory of both passes. The window is 256 keys.",
+    ),
+    "table1": (
+        "The paper's Table 1",
+        "One layer of each type, forward. Attention has heads of size 64 and, as in the table, no "
+        "projections; the convolution has k = 3. Sequential operations are the longest chain in the "
+        "autograd graph. The predicted crossing is where the counts of arithmetic operations meet.",
+    ),
+}
+
+
+def write_report(results: Results, folder: Path) -> Path:
+    (folder / "plots").mkdir(parents=True, exist_ok=True)
+    suites = results["suites"]
+    races = {suite: rows for suite, rows in suites.items() if isinstance(rows, list)}
+    figures = {}
+    if any("ratio" in row for rows in races.values() for row in rows):
+        figures["ratios"] = plots.ratios(races)
+    for suite, draw in (("scaling", plots.scaling), ("table1", plots.layers)):
+        if suite in suites and "status" not in suites[suite]:
+            figures[suite] = draw(suites[suite])
+    for name, figure in figures.items():
+        figure.savefig(folder / "plots" / f"{name}.png", dpi=100)
+
+    def picture(name: str) -> list[str]:
+        return [f"![{name}](plots/{name}.png)"] if name in figures else []
+
+    command = "fusedformer bench" + " --quick" * results["quick"]
+    parts = [
+        "# Benchmarks",
+        f"Measured by `{command}`, and written by `fusedformer bench --report`. Do not edit this page.",
+        tables.table(["measured on", ""], list(results["machine"].items())),
+        *picture("ratios"),
+    ]
+    for suite, found in suites.items():
+        title, explanation = _SECTIONS[suite]
+        parts += [f"## {title}", explanation, tables.summary(suite, found), *picture(suite)]
+        if suite in races and any(len(row["contenders"]) > 2 for row in found):
+            parts += ["<details><summary>Every contender</summary>", tables.race_details(found), "</details>"]
+    (folder / PAGE).write_text("\n\n".join([*parts, _METHOD]), encoding="utf-8")
+    return folder / PAGE

@@ -1,0 +1,79 @@
+"""What the three kernel suites share: our contenders, compiled peers, ceilings and errors."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import fusedformer as ff
+from fusedformer.benchmarks.race import OURS, Ceiling, Skipped
+from fusedformer.benchmarks.timing import Session, Work
+
+Forward = Callable[[], Tensor]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def with_backward(forward: Forward, leaves: Sequence[Tensor], d_out: Tensor | None) -> Work:
+    """The work gives the output, and with `d_out` also the first leaf's gradient."""
+    if d_out is None:
+        return lambda: (forward(),)
+
+    def work() -> tuple[Tensor, Tensor]:
+        out = forward()
+        return out, torch.autograd.grad(out, leaves, d_out)[0]
+
+    return work
+
+
+def contenders(
+    ours: Forward,
+    peers: dict[str, Callable[[], Forward]],
+    leaves: Sequence[Tensor],
+    d_out: Tensor | None,
+    session: Session,
+) -> dict[str, Callable[[], Work]]:
+    """Only real backends: interpreted and emulated kernels say nothing about speed."""
+
+    def forced(backend: str) -> Tensor:
+        with ff.use_backend(backend):
+            return ours()
+
+    own: dict[str, Callable[[], Forward]] = {OURS: lambda: ours}
+    if session.on_gpu:
+        own = {f"{OURS}, triton": lambda: ours, f"{OURS}, cuda": lambda: partial(forced, "cuda")}
+
+    def prepare(make: Callable[[], Forward]) -> Work:
+        return with_backward(make(), leaves, d_out)
+
+    return {name: partial(prepare, make) for name, make in (own | peers).items()}
+
+
+def compiled(function: Callable[..., Tensor], session: Session) -> Callable[..., Tensor]:
+    if session.quick:
+        raise Skipped("not compiled under --quick")
+    # Otherwise Dynamo reaches its limit of shapes and quietly runs later cases uncompiled.
+    torch._dynamo.config.recompile_limit = 256
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def matmul_ceiling(dtype: torch.dtype, session: Session) -> Ceiling:
+    """The CPU kernels compute in fp32 whatever they are given."""
+    size = 8192 if session.on_gpu else 1024
+    a = torch.randn(size, size, dtype=dtype if session.on_gpu else torch.float32, device=session.device)
+    return Ceiling(lambda: a @ a, 2 * size**3 / 1e9)
+
+
+def copy_ceiling(gigabytes: float, session: Session) -> Ceiling:
+    """A copy that moves as many bytes, and so meets the same caches."""
+    source = torch.ones(max(int(gigabytes * 1e9 / 8), 1), device=session.device)
+    return Ceiling(partial(torch.empty_like(source).copy_, source), gigabytes)
+
+
+def relative_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+    """The worst tensor's largest error, as a share of its largest true value."""
+    errors = [
+        (result.detach().double() - truth).abs().max() / truth.abs().max().clamp(min=1e-3)
+        for result, truth in zip(results, exact, strict=True)
+    ]
+    return torch.stack(errors).max().item()

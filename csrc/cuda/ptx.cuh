@@ -1,0 +1,88 @@
+// The only inline PTX. The tests replace this one file with an emulation.
+//
+// Below, lane = 4 * g + t, and a register holds two 16-bit neighbours, the first in its low half.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/params.h"
+
+namespace ff {
+
+__device__ __forceinline__ char* shared_memory() {
+  extern __shared__ __align__(128) char bytes[];
+  return bytes;
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// Starts copying 16 bytes to shared memory. Without `valid` it writes zeros and reads nothing.
+__device__ __forceinline__ void copy_async(void* target, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+               "l"(source), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `Pending` of this thread's latest groups are unfinished.
+template <int Pending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Lane l points at row l % 8 of 8 x 8 matrix l / 8. Register i gets matrix i's (g, 2t) and
+// (g, 2t + 1), or transposed its (2t, g) and (2t + 1, g).
+template <bool Transposed>
+__device__ __forceinline__ void load_matrices(uint32_t (&x)[4], const void* row) {
+  if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
+// c (16 x 8) += a (16 x 16) * b (16 x 8). A lane holds these elements and their right neighbours:
+// of a, (g, 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8); of b's transpose, (g, 2t), (g, 2t + 8);
+// of c, (g, 2t), (g + 8, 2t).
+template <DType T>
+__device__ __forceinline__ void multiply_accumulate(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define FF_MMA(type)                                                                 \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "        \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"     \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                      \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (T == DType::kBFloat16) FF_MMA("bf16");
+  else FF_MMA("f16");
+#undef FF_MMA
+}
+
+// Rounds to nearest even. PTX takes the high half first.
+template <DType T>
+__device__ __forceinline__ uint32_t pack_pair(float first, float second) {
+  uint32_t pair;
+  if constexpr (T == DType::kBFloat16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+template <DType T>
+__device__ __forceinline__ float widen(uint16_t bits) {
+  if constexpr (T == DType::kBFloat16) {
+    return __uint_as_float(uint32_t(bits) << 16);
+  } else {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
+    return wide;
+  }
+}
+
+}  // namespace ff

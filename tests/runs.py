@@ -1,0 +1,24 @@
+"""Small training runs on the built-in task."""
+
+from fusedformer.cli import main
+from fusedformer.transformer import number_words
+
+SMALL = {
+    "layers": 1, "d_model": 32, "d_ff": 64, "heads": 2, "batch_tokens": 256, "warmup_steps": 20,
+    "checkpoint_every": 2, "validate_every": 1000, "log_every": 3,
+}  # fmt: skip
+
+
+def write_text(folder, count=300, name="train", seed=0):
+    return number_words.write_pairs(folder / name, number_words.distinct_numbers(count, seed))
+
+
+def train_arguments(text, out, *extra, **settings):
+    options = [word for name, value in (SMALL | settings).items() for word in (f"--{name.replace('_', '-')}", value)]
+    return [str(word) for word in ("train", "--src", text[0], "--tgt", text[1], "--out", out, *options, *extra)]
+
+
+def run_cli(capsys, *arguments):
+    """The exit code, standard output and standard error."""
+    code = main([str(argument) for argument in arguments])
+    return (code, *capsys.readouterr())

@@ -1,0 +1,137 @@
+"""The benchmark suite's plumbing. Nothing here asserts a speed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from backends import GPU
+from runs import run_cli
+
+from fusedformer.benchmarks import check, layer_types, suites, tables, tune
+from fusedformer.benchmarks.attention_cases import MASKS
+from fusedformer.benchmarks.fitting import fit_exponents
+from fusedformer.benchmarks.race import OURS, Case, Race, run_case
+from fusedformer.benchmarks.timing import Session
+from fusedformer.kernels.backends.triton import tuning
+
+ROOT = Path(__file__).parents[1]
+SESSION = Session(torch.device("cpu"), quick=True)
+
+
+def bench(capsys, folder, *arguments):
+    code, out, error = run_cli(capsys, "bench", *arguments, "--quick", "--device=cpu", "--out", folder)
+    assert code == 0, error
+    (rows,) = json.loads((folder / "results.json").read_text())["suites"].values()
+    return rows[0], out
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *(["attention", "--shape=2,4,20,300,8", "--kv-heads=2", f"--mask={mask}"] for mask in MASKS),
+        ["attention", "--shape=1,2,300,30,8", "--mask=causal", "--forward"],
+        ["attention", "--shape=1,2,300,30,8", "--dropout=0.2"],
+        ["softmax", "--shape=70,9", "--dropout=0.1"],
+        ["layer_norm", "--shape=70,9", "--dropout=0.1"],
+        ["layer_norm", "--shape=70,9", "--forward"],
+    ],
+    ids=" ".join,
+)
+def test_a_shape_of_ones_own(capsys, tmp_path, arguments):
+    with mock.patch("fusedformer.benchmarks.report.write_report"):
+        row, out = bench(capsys, tmp_path, *arguments)
+    assert row["contenders"][OURS]["error"] < 1e-5
+    assert not any("wrong" in found.get("status", "") for found in row["contenders"].values())
+    assert f"{row['ratio']:.2f}x" in out
+
+
+def test_a_case_too_large_for_memory_is_reported(capsys, tmp_path):
+    row, _ = bench(capsys, tmp_path, "attention", "--shape=4096,64,65536,65536,64")
+    assert row["status"] == "out of memory"
+    assert "out of memory" in (tmp_path / "benchmarks.md").read_text()
+
+
+def test_peers_that_are_missing_refuse_or_err_are_shown_and_not_timed():
+    def refusing():
+        raise NotImplementedError("no | masks")
+
+    contenders = {OURS: lambda: lambda: 1.0, "wrong": lambda: lambda: 2.0, "refusing": refusing, "missing": lambda: __import__("no_such_peer")}
+    row = run_case(Case("case", "shape", lambda _: Race(contenders, error=lambda _, x: x - 1)), SESSION)
+    assert "ratio" not in row
+    details = tables.race_details([row])
+    assert all(reason in details for reason in ("wrong result", r"refused: no \| masks", "not installed"))
+
+
+def test_the_fit_recovers_exponents_within_its_interval():
+    noise = np.random.default_rng(0)
+    points = [{"n": n, "d": d, "t": n**2 * d * noise.lognormal(0, 0.05)} for n in (1, 2, 4, 8) for d in (1, 2, 4)]
+    fit = fit_exponents(points, "t", "n", "d")
+    assert 1.9 < fit["n"]["low"] < 2 < fit["n"]["high"] < 2.1
+    assert 0.85 < fit["d"]["low"] < 1 < fit["d"]["high"] < 1.15
+    assert layer_types.crossing([10, 1000], [0.5, 2.0]) == pytest.approx(100)
+
+
+def test_only_recurrence_needs_more_steps_for_a_longer_sequence():
+    for name, (make, _, _) in layer_types.LAYERS.items():
+        layer = make(64, torch.zeros(1))
+        short, long = (layer_types.sequential_operations(layer(torch.zeros(1, n, 64, requires_grad=True))) for n in (8, 18))
+        assert long - short == (20 if name == "recurrent" else 0)
+
+
+def test_the_docs_page_is_what_the_committed_results_give(capsys, tmp_path):
+    results = ROOT / "benchmarks" / "results" / "cpu.json"
+    assert run_cli(capsys, "bench", "--report", results, "--out", tmp_path)[0] == 0
+    assert (tmp_path / "benchmarks.md").read_text() == (ROOT / "docs" / "benchmarks.md").read_text()
+    assert {path.name for path in tmp_path.glob("plots/*")} == {"ratios.png", "scaling.png", "table1.png"}
+    assert set(suites.load(results)["suites"]) == set(suites.NAMES)
+    assert "1.00x" in run_cli(capsys, "bench", "--compare", results, results)[1]
+
+
+def test_the_cases_run_under_pytest_benchmark():
+    command = [sys.executable, "-m", "pytest", "-q", "benchmarks", "--benchmark-disable", "-k", "beam or narrow or (translate and tiny) or eval"]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "8 passed" in process.stdout, process.stdout[-3000:]
+
+
+def test_check_passes_and_would_report_a_failure(capsys):
+    code, out, _ = run_cli(capsys, "check", "--backend=cpu")
+    assert (code, out.count("| ok ")) == (0, 3 * len(check.CASES))
+    assert torch.__version__.partition("+")[0] in out
+    with mock.patch("fusedformer.masked_softmax", lambda x, *_, **__: x * 0):
+        code, out, _ = run_cli(capsys, "check", "--backend=cpu", "--dtype=fp32")
+    assert code == 1
+    assert "FAIL" in out
+
+
+def test_the_demo_runs(capsys):
+    with mock.patch.dict("fusedformer.commands.demo._CASES", {"layer_norm": ("plain, narrow",)}, clear=True):
+        code, out, _ = run_cli(capsys, "demo", "--steps=2")
+    assert code == 0
+    assert "fastest peer" in out
+    assert "of 500 unseen numbers" in out
+
+
+@pytest.mark.skipif(GPU, reason="a rehearsal for machines without one")
+def test_tuning_writes_a_table_that_the_launchers_read(tmp_path, monkeypatch, capsys):
+    assert "needs a GPU" in run_cli(capsys, "tune")[2]
+    keys = [("forward", 16, 64, "plain"), ("keys", 16, 64, "rich")]
+
+    def fewer_stages_are_faster(works, *_):
+        return {key: np.array([tuning.table()["sm_90"][key][-1]]) for key in works}
+
+    monkeypatch.setattr(tune, "SHAPE", (1, 1, 20))
+    monkeypatch.setattr(tune, "_KEYS", keys)
+    monkeypatch.setattr(tune, "_RANGES", {"stages": (1, 5)})
+    monkeypatch.setattr(tune, "interleaved", fewer_stages_are_faster)
+    try:
+        found = dict(tune.tune(SESSION, 600, tmp_path / "tilings.json"))
+        monkeypatch.setenv(tuning.TABLE_VARIABLE, str(tmp_path / "tilings.json"))
+        tuning.table.cache_clear()
+        assert [tuning.table()["sm_90"][key][-1] for key in found] == [1, 1]
+    finally:
+        tuning.table.cache_clear()

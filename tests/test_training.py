@@ -1,0 +1,208 @@
+"""Training loses nothing, and gives the same model however it is run."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from runs import SMALL, run_cli, train_arguments, write_text
+
+from fusedformer.transformer import Transformer, Translator
+from fusedformer.transformer.batches import shuffled
+from fusedformer.transformer.errors import InputError, TrainingError
+from fusedformer.transformer.run_folder import RunFolder, load_tensors
+from fusedformer.transformer.training import train
+
+
+@pytest.fixture
+def text(tmp_path):
+    return write_text(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _no_plots():
+    with mock.patch("fusedformer.transformer.training.plot_run"):
+        yield
+
+
+def state_of(folder):
+    run = RunFolder(folder)
+    return load_tensors(run.checkpoint)[0], load_tensors(run.model)[0]
+
+
+def assert_identical(folder, other):
+    torch.testing.assert_close(state_of(folder), state_of(other), rtol=0, atol=0)
+
+
+def log_of(folder):
+    return [{key: value for key, value in record.items() if key != "seconds"} for record in RunFolder(folder).read_log()]
+
+
+def test_stopping_and_resuming_changes_nothing(text, tmp_path):
+    train(text, tmp_path / "whole", max_steps=21, **SMALL)
+    for steps in (0, 0, 7, 18, 21, 21, 5):
+        train(text, tmp_path / "parts", resume=True, max_steps=steps, **SMALL)
+    assert_identical(tmp_path / "whole", tmp_path / "parts")
+    log = log_of(tmp_path / "parts")
+    assert [record["step"] for record in log] == [3, 6, 7, 9, 12, 15, 18, 21]
+    assert log[-1] == log_of(tmp_path / "whole")[-1]
+    assert log[-1]["loss"] < log[0]["loss"]
+
+
+class Crash(BaseException):
+    pass
+
+
+def test_a_crash_before_any_write_is_survived(text, tmp_path):
+    settings = SMALL | {"max_steps": 4, "average": 3}
+    real_replace = Path.replace
+    with mock.patch.object(Path, "replace", autospec=True, side_effect=real_replace) as replace:
+        train(text, tmp_path / "whole", **settings)
+    assert replace.call_count > 10
+    for fatal in range(replace.call_count):
+        writes, folder = iter(range(1000)), tmp_path / str(fatal)
+
+        def crashing(path, target, writes=writes, fatal=fatal):
+            if next(writes) == fatal:
+                raise Crash
+            return real_replace(path, target)
+
+        with mock.patch.object(Path, "replace", crashing), pytest.raises(Crash):
+            train(text, folder, **settings)
+        train(text, folder, resume=True, **settings)
+        assert_identical(folder, tmp_path / "whole")
+        assert log_of(folder) == log_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_signals(text, tmp_path, threads, number):
+    threads(1)
+    run = RunFolder(tmp_path / "run")
+    command = [sys.executable, "-m", "fusedformer", *train_arguments(text, run.path, max_steps=3000)]
+    with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stderr=subprocess.DEVNULL) as process:
+        while len(run.read_log()) < 3 and process.poll() is None:
+            time.sleep(0.01)
+        with pytest.raises(InputError, match="another process"):
+            train(text, run.path, resume=True)
+        process.send_signal(number)
+    step = load_tensors(run.checkpoint)[1]["step"]
+    if number != signal.SIGKILL:
+        assert (process.returncode, run.read_log()[-1]["step"]) == (128 + number, step)
+    with run.log.open("a") as log:
+        log.write('{"step": 99')
+    train(text, run.path, resume=True, max_steps=step + 5)
+    train(text, tmp_path / "whole", max_steps=step + 5, **SMALL)
+    assert_identical(run.path, tmp_path / "whole")
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(text, tmp_path, capsys):
+    run = RunFolder(tmp_path / "run")
+    train(text, run.path, max_steps=2, **SMALL)
+    before = run.checkpoint.read_bytes(), run.model.read_bytes()
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    with mock.patch("os.fsync", side_effect=[None, full]):
+        code, _, error = run_cli(capsys, *train_arguments(text, run.path, "--resume", max_steps=6))
+    assert code == 1
+    assert "No space left" in error
+    assert (run.checkpoint.read_bytes(), run.model.read_bytes()) == before
+    assert not list(run.path.rglob("*.partial"))
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_checkpoint(text, tmp_path):
+    run = RunFolder(tmp_path / "run")
+    train(text, run.path, max_steps=2, **SMALL)
+    before, real_loss = run.checkpoint.read_bytes(), Transformer.loss
+    with (
+        mock.patch.object(Transformer, "loss", lambda *arguments: real_loss(*arguments) * torch.nan),
+        pytest.raises(TrainingError, match="finite"),
+    ):
+        train(text, run.path, resume=True, max_steps=9)
+    assert run.checkpoint.read_bytes() == before
+
+
+def test_nothing_is_overwritten_and_differences_are_named(text, tmp_path):
+    train(text, tmp_path / "run", max_steps=1, **SMALL)
+    with pytest.raises(InputError, match="--resume"):
+        train(text, tmp_path / "run", max_steps=1, **SMALL)
+    with pytest.raises(InputError, match="not empty"):
+        train(text, tmp_path, resume=True, max_steps=1)
+    other = write_text(tmp_path, name="other", seed=1)
+    with pytest.raises(InputError, match=r"d_ff is 9, but was 64; \S+other.digits holds other text"):
+        train((text[0], other[1]), tmp_path / "run", resume=True, d_ff=9)
+
+
+def test_the_model_is_the_average_of_the_last_checkpoints(text, tmp_path):
+    weights = []
+    for step in (36, 38, 39):
+        train(text, tmp_path / "run", resume=True, max_steps=step, average=3, **SMALL)
+        weights.append(state_of(tmp_path / "run")[0]["model/embedding"])
+    torch.testing.assert_close(state_of(tmp_path / "run")[1]["embedding"], sum(weights) / 3)
+    assert RunFolder(tmp_path / "run").snapshot_steps() == [36, 38]
+
+
+def test_early_stopping_keeps_the_best_model(text, tmp_path):
+    scores = [{"valid_bleu": bleu, "valid_loss": 9 - bleu} for bleu in (1, 3, 2, 2)]
+    settings = SMALL | {"validate_every": 2, "patience": 2}
+    with mock.patch("fusedformer.transformer.training.validate", side_effect=scores):
+        assert train(text, tmp_path / "run", valid=text, **settings).progress.step == 8
+    train(text, tmp_path / "best", max_steps=4, **settings)
+    torch.testing.assert_close(state_of(tmp_path / "run")[1], state_of(tmp_path / "best")[1], rtol=0, atol=0)
+
+
+def moments_of(folder):
+    """Adam's running gradients, which show a wrong scale that the weights would hide."""
+    return {name: x for name, x in state_of(folder)[0].items() if name.startswith("exp_avg/")}
+
+
+def test_accumulation_and_two_processes_match_one(text, tmp_path):
+    settings = {"max_steps": 4, "dropout": 0.0, "clip_norm": 0.0, "learning_rate": 1e-4}
+    train(text, tmp_path / "one", **SMALL | settings)
+    train(text, tmp_path / "accumulated", micro_batch_tokens=50, **SMALL | settings)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--standalone", "--local-addr=127.0.0.1"]
+    arguments = train_arguments(text, tmp_path / "two", "--device=cpu", micro_batch_tokens=50, **settings)
+    subprocess.run([*torchrun, "-m", "fusedformer", *arguments], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
+    for other in ("accumulated", "two"):
+        torch.testing.assert_close(moments_of(tmp_path / other), moments_of(tmp_path / "one"), rtol=1e-3, atol=1e-6)
+        assert log_of(tmp_path / other)[-1] == pytest.approx(log_of(tmp_path / "one")[-1])
+
+
+def test_bf16_and_learned_positions_train(text, tmp_path):
+    train(text, tmp_path / "run", max_steps=12, precision="bf16", positions="learned", norm="pre", max_length=20, **SMALL)
+    log = log_of(tmp_path / "run")
+    assert log[-1]["loss"] < log[0]["loss"]
+    assert Translator.load(tmp_path / "run").translate("one " * 50)
+
+
+@given(size=st.integers(1, 3000), seed=st.integers(0, 2**63 - 1))
+def test_each_epoch_holds_every_pair_once(size, seed):
+    epochs = shuffled(np.arange(2 * size), size, seed).reshape(2, size)
+    assert (np.sort(epochs) == np.arange(size)).all()
+    assert size < 50 or (epochs[0] == epochs[1]).mean() < 0.3
+
+
+def test_a_run_of_format_version_1_opens_and_resumes(tmp_path):
+    """The folder was written by release 0.1.0, and must never be regenerated."""
+    folder = shutil.copytree(Path(__file__).parent / "data" / "run-v1", tmp_path / "run")
+    assert Translator.load(folder).translate(["seven", "forty two"]) == ["7", "4 2"]
+    text = [folder / f"text.{side}" for side in ("words", "digits")]
+    step = RunFolder(folder).read_log()[-1]["step"]
+    train(text, folder, resume=True, max_steps=step + 2)
+    *_, before, after = log_of(folder)
+    assert after["step"] == step + 2
+    assert after["loss"] == pytest.approx(before["loss"], abs=0.2)
+
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"format_version": 2}))
+    with pytest.raises(InputError, match="format version 2"):
+        Translator.load(folder)
