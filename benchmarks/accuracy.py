@@ -32,7 +32,9 @@ def _sizes(x: Tensor) -> Tensor:
     return torch.stack((x.abs().max(), x.square().mean().sqrt()))
 
 
-def judge(result: Tensor, rounded: Tensor, exact: Tensor, dtype: torch.dtype, size: float = 0) -> Verdict:
+def judge(
+    result: Tensor, rounded: Tensor, exact: Tensor, dtype: torch.dtype, size: float = 0
+) -> Verdict:
     """`rounded` is plain PyTorch's answer. `size` is that of the terms, where a sum cancels."""
     result, rounded, exact = (x.detach().double().cpu() for x in (result, rounded, exact))
     finite = exact.isfinite()
@@ -64,7 +66,8 @@ def differentiate(function: Callable[..., Any], arguments: dict[str, Any]) -> di
         generator = torch.Generator().manual_seed(0)
         # Multiples of 1/32 are exact in every dtype.
         cotangents = [
-            (torch.randint(-64, 65, x.shape, generator=generator, device="cpu") / 32).to(x) for x in outputs
+            (torch.randint(-64, 65, x.shape, generator=generator, device="cpu") / 32).to(x)
+            for x in outputs
         ]
         gradients = torch.autograd.grad(outputs, [*leaves.values()], cotangents)
         found |= {f"d_{name}": x for name, x in zip(leaves, gradients, strict=True)}
@@ -92,7 +95,9 @@ def _dropout_multipliers(op: str, arguments: dict[str, Any], p: float) -> Tensor
     return kept_by_dropout(shape, p, like.device)
 
 
-def compare(op: str, arguments: dict[str, Any], sizes: dict[str, float] | None = None) -> dict[str, Verdict]:
+def compare(
+    op: str, arguments: dict[str, Any], sizes: dict[str, float] | None = None
+) -> dict[str, Verdict]:
     """Judges `fusedformer.<op>(**arguments)` and its gradients, on the backend in force."""
     seed = int(torch.randint(1 << 30, ()))
     torch.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""The kinds of attention work. Inputs are stored (batch, length, heads, size), as models have them."""
+"""The kinds of attention work. Inputs are stored (batch, length, heads, size), as in models."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,7 +42,9 @@ class Shape:
     def __str__(self) -> str:
         heads = f"{self.heads} on {self.kv_heads}" if self.kv_heads else self.heads
         passes = "" if self.backward else ", forward"
-        return f"{self.batch}, {heads}, {self.queries} x {self.keys}, {self.dim}, {self.dtype}{passes}"
+        return (
+            f"{self.batch}, {heads}, {self.queries} x {self.keys}, {self.dim}, {self.dtype}{passes}"
+        )
 
 
 # The ten kinds of the geometric mean, and then dense attention.
@@ -71,7 +73,11 @@ def cases(session: Session) -> list[Case]:
     if session.on_gpu:
         swapped = {"fp32": "bf16", "bf16": "fp32"}
         shapes = {
-            name: replace(shape, batch=shape.batch * (1 if name == "tiny call" else 16), dtype=swapped[shape.dtype])
+            name: replace(
+                shape,
+                batch=shape.batch * (1 if name == "tiny call" else 16),
+                dtype=swapped[shape.dtype],
+            )
             for name, shape in shapes.items()
         }
         shapes["dense 16k"] = Shape(1, 16, 16384, 16384, 128, dtype="bf16")
@@ -104,7 +110,11 @@ def _useful_scores(shape: Shape, mask: Tensor | None) -> float:
     if shape.mask == "causal":
         diagonal = min(shape.queries, shape.keys)
         return diagonal * (diagonal + 1) / 2 + (shape.queries - diagonal) * shape.keys
-    visible = mask.count_nonzero().item() / mask.numel() if mask is not None and mask.dtype == torch.bool else 1
+    visible = (
+        mask.count_nonzero().item() / mask.numel()
+        if mask is not None and mask.dtype == torch.bool
+        else 1
+    )
     return visible * shape.queries * shape.keys
 
 
@@ -148,8 +158,20 @@ def _race(shape: Shape, session: Session) -> Race:
 
     products = 7 if shape.backward else 2
     return Race(
-        contenders(problem.through(ff.scaled_dot_product_attention), peers_for(problem, session), leaves, d_out, session),
-        amount=2 * products * shape.batch * shape.heads * _useful_scores(shape, mask) * shape.dim / 1e9,
+        contenders(
+            problem.through(ff.scaled_dot_product_attention),
+            peers_for(problem, session),
+            leaves,
+            d_out,
+            session,
+        ),
+        amount=2
+        * products
+        * shape.batch
+        * shape.heads
+        * _useful_scores(shape, mask)
+        * shape.dim
+        / 1e9,
         unit="GFLOP/s",
         ceiling=matmul_ceiling(q.dtype, session),
         error=error,

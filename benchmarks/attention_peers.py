@@ -33,7 +33,12 @@ class Problem(NamedTuple):
 
 
 def unfused(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout_p: float = 0.0, causal: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    causal: bool = False,
 ) -> Tensor:
     """The formula as a careful user writes it: grouped heads share their keys without a copy."""
     batch, heads, queries, _ = q.shape
@@ -42,7 +47,9 @@ def unfused(
     if causal:
         mask = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).tril()
     if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        scores = (
+            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        )
     weights = F.dropout(scores.softmax(-1), dropout_p)
     return (weights.view(*grouped.shape[:3], -1) @ v).view(batch, heads, queries, -1)
 
@@ -69,7 +76,10 @@ def _flex(problem: Problem, session: Session) -> Forward:
     lengths = (q.shape[2], k.shape[2])
     if causal:
         # This mask is the same for every call, so preparing it is not counted.
-        return partial(attend, block_mask=create_block_mask(lambda b, h, i, j: j <= i, None, None, *lengths, q.device))
+        return partial(
+            attend,
+            block_mask=create_block_mask(lambda b, h, i, j: j <= i, None, None, *lengths, q.device),
+        )
     if mask is None:
         return attend
     if mask.dtype != torch.bool:
@@ -104,7 +114,10 @@ def _onnx_runtime(problem: Problem) -> Forward:
     if q.requires_grad or problem.dropout_p or q.dtype != torch.float32:
         raise Skipped("runs only the fp32 forward pass, without dropout")
     # Its three-axis form takes (batch, length, heads * size), which is how the inputs are stored.
-    feed = {name: x.transpose(1, 2).flatten(2).numpy() for name, x in zip("qkv", problem[:3], strict=True)}
+    feed = {
+        name: x.transpose(1, 2).flatten(2).numpy()
+        for name, x in zip("qkv", problem[:3], strict=True)
+    }
     if problem.mask is not None:
         feed["mask"] = problem.mask.expand(-1, -1, q.shape[2], -1).contiguous().numpy()
     inputs = [
@@ -112,16 +125,27 @@ def _onnx_runtime(problem: Problem) -> Forward:
         for name, x in feed.items()
     ]
     node = helper.make_node(
-        "Attention", list(feed), ["out"], is_causal=int(problem.causal), q_num_heads=q.shape[1], kv_num_heads=k.shape[1]
+        "Attention",
+        list(feed),
+        ["out"],
+        is_causal=int(problem.causal),
+        q_num_heads=q.shape[1],
+        kv_num_heads=k.shape[1],
     )
-    graph = helper.make_graph([node], "attention", inputs, [helper.make_tensor_value_info("out", TensorProto.FLOAT, None)])
+    graph = helper.make_graph(
+        [node], "attention", inputs, [helper.make_tensor_value_info("out", TensorProto.FLOAT, None)]
+    )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its idle threads would otherwise keep spinning through the other contenders' turns.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    runner: Any = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return lambda: torch.from_numpy(runner.run(None, feed)[0]).unflatten(2, (q.shape[1], -1)).transpose(1, 2)
+    runner: Any = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    return lambda: (
+        torch.from_numpy(runner.run(None, feed)[0]).unflatten(2, (q.shape[1], -1)).transpose(1, 2)
+    )
 
 
 def peers_for(problem: Problem, session: Session) -> dict[str, Callable[[], Forward]]:

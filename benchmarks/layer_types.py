@@ -58,7 +58,9 @@ LAYERS: dict[str, tuple[Callable[[int, Tensor], Layer], str, float | None]] = {
 def sequential_operations(out: Tensor) -> int:
     """The longest chain of operations in the graph that produced `out`."""
     depth, frontier = 0, {out.grad_fn}
-    while frontier := {parent for node in frontier if node for parent, _ in node.next_functions if parent}:
+    while frontier := {
+        parent for node in frontier if node for parent, _ in node.next_functions if parent
+    }:
         depth += 1
     return depth
 
@@ -84,11 +86,18 @@ def run(session: Session) -> dict[str, Any]:
     for name, (make, predicted, _) in LAYERS.items():
         layers = {d: make(d, inputs(1, d)) for d in widths}
         works: dict[tuple[int, int], Work] = {
-            (n, d): partial(torch.no_grad()(layers[d]), inputs(n, d)) for n in lengths for d in widths
+            (n, d): partial(torch.no_grad()(layers[d]), inputs(n, d))
+            for n in lengths
+            for d in widths
         }
         points = sweep(works, session)
         steps = [
-            {"n": n, "operations": sequential_operations(layers[widths[0]](inputs(n, widths[0]).requires_grad_()))}
+            {
+                "n": n,
+                "operations": sequential_operations(
+                    layers[widths[0]](inputs(n, widths[0]).requires_grad_())
+                ),
+            }
             for n in lengths[:3]
         ]
         fit = fit_exponents(points, "seconds", "n", "d")
@@ -102,7 +111,9 @@ def run(session: Session) -> dict[str, Any]:
             {
                 "d": d,
                 "predicted": per_width * d,
-                "measured": crossing(lengths, [a["seconds"] / b["seconds"] for a, b in pairs if a["d"] == d]),
+                "measured": crossing(
+                    lengths, [a["seconds"] / b["seconds"] for a, b in pairs if a["d"] == d]
+                ),
             }
             for d in widths
         ]

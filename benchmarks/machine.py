@@ -9,7 +9,15 @@ from pathlib import Path
 
 import torch
 
-_PACKAGES = ("fusedformer", "torch", "triton", "onnxruntime", "transformers", "flash-attn", "liger-kernel")
+_PACKAGES = (
+    "fusedformer",
+    "torch",
+    "triton",
+    "onnxruntime",
+    "transformers",
+    "flash-attn",
+    "liger-kernel",
+)
 
 
 def _processor() -> str:
@@ -33,8 +41,12 @@ def describe(device: torch.device) -> dict[str, str]:
     facts = {"date": date.today().isoformat(), "commit": _commit(), "cpu": _processor()}
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
-        facts["gpu"] = f"{gpu.name}, capability {gpu.major}.{gpu.minor}, {gpu.total_memory >> 30} GiB"
-        facts["cuda"] = f"{torch.version.cuda or torch.version.hip}, cuDNN {torch.backends.cudnn.version()}"
+        facts["gpu"] = (
+            f"{gpu.name}, capability {gpu.major}.{gpu.minor}, {gpu.total_memory >> 30} GiB"
+        )
+        facts["cuda"] = (
+            f"{torch.version.cuda or torch.version.hip}, cuDNN {torch.backends.cudnn.version()}"
+        )
     facts["python"] = platform.python_version()
     for name in _PACKAGES:
         try:

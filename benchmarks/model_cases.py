@@ -22,7 +22,9 @@ _IGNORED = -100
 
 def _sentences(lengths: np.ndarray, device: torch.device) -> Packed:
     generator = np.random.default_rng(0)
-    return Packed.of([[*generator.integers(END + 1, _VOCABULARY, n - 1), END] for n in lengths], device)
+    return Packed.of(
+        [[*generator.integers(END + 1, _VOCABULARY, n - 1), END] for n in lengths], device
+    )
 
 
 def _sorted_batch(tokens: int, device: torch.device) -> tuple[Packed, Packed]:
@@ -61,23 +63,35 @@ def _training(preset: str, tokens: int, session: Session) -> Race:
     target = labels.shifted(BEGIN)
 
     def ours() -> Work:
-        return _training_step(model, lambda: model.loss(source, target, labels.tokens, 0.1) / tokens, session)
+        return _training_step(
+            model, lambda: model.loss(source, target, labels.tokens, 0.1) / tokens, session
+        )
 
     def theirs(compile: bool) -> Work:
         stock = _stock(model, compile, session)
         inputs = (source.pad(source.tokens), ~source.exists(), target.pad(target.tokens))
         classes = labels.pad(labels.tokens).masked_fill(~labels.exists(), _IGNORED).flatten()
         return _training_step(
-            stock, lambda: F.cross_entropy(stock(*inputs).flatten(0, 1), classes, label_smoothing=0.1), session
+            stock,
+            lambda: F.cross_entropy(stock(*inputs).flatten(0, 1), classes, label_smoothing=0.1),
+            session,
         )
 
-    runners = {OURS: ours, "nn.Transformer": partial(theirs, False), "nn.Transformer, compiled": partial(theirs, True)}
+    runners = {
+        OURS: ours,
+        "nn.Transformer": partial(theirs, False),
+        "nn.Transformer, compiled": partial(theirs, True),
+    }
     return Race(runners, len(labels.tokens), "tokens/s")  # type: ignore[arg-type]
 
 
 def _translating(preset: str, sentences: int, session: Session) -> Race:
     """Greedy, for as many tokens as the source has. `nn.Transformer` has no cache."""
-    model = Transformer(TransformerConfig.preset(preset, vocab_size=_VOCABULARY)).to(session.device).eval()
+    model = (
+        Transformer(TransformerConfig.preset(preset, vocab_size=_VOCABULARY))
+        .to(session.device)
+        .eval()
+    )
     length = 16
     source = _sentences(np.full(sentences, length), session.device)
 
@@ -86,7 +100,11 @@ def _translating(preset: str, sentences: int, session: Session) -> Race:
         return torch.tensor([best[0].tokens for best in found])
 
     def theirs() -> Work:
-        stock, padded, padding = StockTransformer(model).eval(), source.pad(source.tokens), ~source.exists()
+        stock, padded, padding = (
+            StockTransformer(model).eval(),
+            source.pad(source.tokens),
+            ~source.exists(),
+        )
 
         @torch.inference_mode()
         def greedy() -> Tensor:
@@ -112,7 +130,10 @@ def cases(session: Session) -> list[Case]:
     scale = 4 if session.on_gpu else 1
     table = [("train", "tiny", 4096 * scale), ("translate", "tiny", 64 * scale)]
     if not session.quick:
-        table += [("train", "base", 16384 if session.on_gpu else 1024), ("translate", "base", 16 * scale)]
+        table += [
+            ("train", "base", 16384 if session.on_gpu else 1024),
+            ("translate", "base", 16 * scale),
+        ]
     return [
         Case(
             f"{task} {preset}",

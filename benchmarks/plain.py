@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-
 from torch import Tensor
 
 

@@ -19,9 +19,17 @@ def _log_axes(axes: Axes, title: str, x: str, y: str) -> None:
     axes.legend(fontsize=8)
 
 
-def _line(axes: Axes, points: list[dict[str, Any]], x: str, y: str, scale: float, label: str) -> None:
+def _line(
+    axes: Axes, points: list[dict[str, Any]], x: str, y: str, scale: float, label: str
+) -> None:
     points = [point for point in points if y in point]
-    axes.plot([point[x] for point in points], [point[y] * scale for point in points], "o-", label=label, markersize=4)
+    axes.plot(
+        [point[x] for point in points],
+        [point[y] * scale for point in points],
+        "o-",
+        label=label,
+        markersize=4,
+    )
 
 
 def _slope(sweep: dict[str, Any], name: str) -> str:
@@ -34,10 +42,24 @@ def scaling(results: dict[str, Any]) -> Figure:
     time, window = results["time"], results["window time"]
     for axes, x, other in ((by_length, "n", "d"), (by_size, "d", "n")):
         for value in sorted({point[other] for point in time["points"]})[::2]:
-            _line(axes, [point for point in time["points"] if point[other] == value], x, "seconds", 1e3, f"{other} = {value}")
+            _line(
+                axes,
+                [point for point in time["points"] if point[other] == value],
+                x,
+                "seconds",
+                1e3,
+                f"{other} = {value}",
+            )
     _line(by_length, window["points"], "n", "seconds", 1e3, f"fixed window, {_slope(window, 'n')}")
     for name, label in (("unfused memory", "unfused"), ("memory", "fusedformer")):
-        _line(memory, results[name]["points"], "n", "bytes", 2**-20, f"{label}, {_slope(results[name], 'n')}")
+        _line(
+            memory,
+            results[name]["points"],
+            "n",
+            "bytes",
+            2**-20,
+            f"{label}, {_slope(results[name], 'n')}",
+        )
     _log_axes(by_length, f"Time against length: {_slope(time, 'n')}", "length n", "forward, ms")
     _log_axes(by_size, f"Time against head size: {_slope(time, 'd')}", "head size d", "forward, ms")
     _log_axes(memory, "Peak memory", "length n", "forward and backward, MiB")
@@ -66,9 +88,17 @@ def ratios(races: dict[str, list[dict[str, Any]]]) -> Figure:
     values = [row["ratio"] for _, row in rows]
     colours = ["C0" if value >= 1 else "C3" for value in values]
     bars = axes.barh(range(len(rows)), [value - 1 for value in values], left=1, color=colours)
-    axes.bar_label(bars, [f"{row['ratio']:.2f}x {row['peer']}" for _, row in rows], padding=3, fontsize=7)
-    axes.set_yticks(range(len(rows)), [f"{suite}: {row['case']}" for suite, row in rows], fontsize=8)
-    axes.set(xscale="log", xlim=(min(*values, 1) / 2.5, max(*values, 1) * 2.5), ylim=(len(rows) - 0.4, -0.6))
+    axes.bar_label(
+        bars, [f"{row['ratio']:.2f}x {row['peer']}" for _, row in rows], padding=3, fontsize=7
+    )
+    axes.set_yticks(
+        range(len(rows)), [f"{suite}: {row['case']}" for suite, row in rows], fontsize=8
+    )
+    axes.set(
+        xscale="log",
+        xlim=(min(*values, 1) / 2.5, max(*values, 1) * 2.5),
+        ylim=(len(rows) - 0.4, -0.6),
+    )
     axes.set_xlabel("fusedformer's speed over the fastest peer's")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(_PLAIN)

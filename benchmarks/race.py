@@ -90,14 +90,22 @@ def _run(race: Race, session: Session) -> dict[str, Any]:
     # One round warms the allocator again, and spares the long run the peers that are far behind.
     samples = interleaved(works, session, 0, 1)
     best = min((samples[name][0] for name in peers), default=0)
-    close = {name: works[name] for name in works if name in ours or samples[name][0] < max(3 * best, 0.02)}
+    close = {
+        name: works[name]
+        for name in works
+        if name in ours or samples[name][0] < max(3 * best, 0.02)
+    }
     if race.ceiling:
         race.ceiling.work()
         close[_CEILING] = race.ceiling.work
     samples |= interleaved(close, session, *((0.3, 3) if session.quick else (2.0, 9)))
     for name in works:
         times = samples[name]
-        found[name] |= {"seconds": float(np.median(times)), "spread": spread(times), "samples": len(times)}
+        found[name] |= {
+            "seconds": float(np.median(times)),
+            "spread": spread(times),
+            "samples": len(times),
+        }
 
     own = samples[ours[0]]
     row: dict[str, Any] = {"contenders": found, "ours": ours[0], "unit": race.unit}
@@ -105,6 +113,8 @@ def _run(race: Race, session: Session) -> dict[str, Any]:
     if race.ceiling:
         row["share"] = float(np.median(samples[_CEILING] / own)) * race.amount / race.ceiling.amount
     if peers:
-        row["peer"] = min((name for name in peers if name in close), key=lambda name: found[name]["seconds"])
+        row["peer"] = min(
+            (name for name in peers if name in close), key=lambda name: found[name]["seconds"]
+        )
         row["ratio"] = float(np.median(samples[row["peer"]] / own))
     return row

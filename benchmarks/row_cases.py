@@ -30,15 +30,21 @@ def _eager_softmax(x: Tensor, mask: Tensor, dropout_p: float) -> Tensor:
     return F.dropout((x * _SCALE).masked_fill(~mask, -torch.inf).softmax(-1), dropout_p)
 
 
-def _eager_norm(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, dropout_p: float) -> Tensor:
+def _eager_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, dropout_p: float
+) -> Tensor:
     total = x if residual is None else residual + F.dropout(x, dropout_p)
     return F.layer_norm(total, weight.shape, weight, bias)
 
 
-def _liger_norm(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, dropout_p: float) -> Forward:
+def _liger_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, dropout_p: float
+) -> Forward:
     from liger_kernel.transformers.functional import liger_layer_norm
 
-    return lambda: liger_layer_norm(x if residual is None else residual + F.dropout(x, dropout_p), weight, bias, 1e-5)
+    return lambda: liger_layer_norm(
+        x if residual is None else residual + F.dropout(x, dropout_p), weight, bias, 1e-5
+    )
 
 
 def _first_rows(x: Tensor) -> Tensor:
@@ -53,7 +59,7 @@ def _race(
     session: Session,
     more_peers: dict[str, Callable[[], Forward]],
 ) -> Race:
-    """`eager`'s arguments start with x and end with dropout_p. `exact(x, keep)` takes the first rows.
+    """`eager`'s arguments start with x and end with dropout_p. `exact` takes x's first rows.
 
     `tensors_moved` counts what the forward and the backward pass must read or write at the least.
     """
@@ -63,7 +69,9 @@ def _race(
     wide = _first_rows(x).double().requires_grad_()
     torch.manual_seed(0)
     keep = kept_by_dropout(wide.shape, dropout_p, x.device) if dropout_p else None
-    truth = with_backward(lambda: exact(wide, keep), [wide], None if d_out is None else _first_rows(d_out).double())()
+    truth = with_backward(
+        lambda: exact(wide, keep), [wide], None if d_out is None else _first_rows(d_out).double()
+    )()
 
     def error(name: str, results: tuple[Tensor, ...]) -> float | None:
         if dropout_p and not name.startswith(OURS):
@@ -83,7 +91,9 @@ def _random(shape: tuple[int, ...], dtype: str, backward: bool, session: Session
     return torch.randn(shape, device=session.device).to(DTYPES[dtype]).requires_grad_(backward)
 
 
-def softmax_case(name: str, shape: tuple[int, ...], dtype: str, dropout_p: float, backward: bool) -> Case:
+def softmax_case(
+    name: str, shape: tuple[int, ...], dtype: str, dropout_p: float, backward: bool
+) -> Case:
     def build(session: Session) -> Race:
         x = _random(shape, dtype, backward, session)
         mask = torch.rand(shape[0], *[1] * (len(shape) - 2), shape[-1], device=x.device) < 0.8
@@ -99,11 +109,15 @@ def softmax_case(name: str, shape: tuple[int, ...], dtype: str, dropout_p: float
     return Case(name, _label(shape, dtype, backward), build, counts=True)
 
 
-def norm_case(name: str, shape: tuple[int, ...], dtype: str, dropout_p: float, backward: bool) -> Case:
+def norm_case(
+    name: str, shape: tuple[int, ...], dtype: str, dropout_p: float, backward: bool
+) -> Case:
     """With dropout comes a residual."""
 
     def build(session: Session) -> Race:
-        x, weight, bias = (_random(size, dtype, backward, session) for size in (shape, shape[-1:], shape[-1:]))
+        x, weight, bias = (
+            _random(size, dtype, backward, session) for size in (shape, shape[-1:], shape[-1:])
+        )
         residual = _random(shape, dtype, backward, session) if dropout_p else None
         arguments = (x, residual, weight, bias, dropout_p)
         ours: Forward = partial(ff.layer_norm, x, shape[-1:], weight, bias)
@@ -116,7 +130,14 @@ def norm_case(name: str, shape: tuple[int, ...], dtype: str, dropout_p: float, b
 
         liger: dict[str, Callable[[], Forward]] = {"Liger": partial(_liger_norm, *arguments)}
         moved = (3, 5) if dropout_p else (2, 3)
-        return _race(ours, partial(_eager_norm, *arguments), exact, moved, session, liger if session.on_gpu else {})
+        return _race(
+            ours,
+            partial(_eager_norm, *arguments),
+            exact,
+            moved,
+            session,
+            liger if session.on_gpu else {},
+        )
 
     return Case(name, _label(shape, dtype, backward), build, counts=True)
 
@@ -129,7 +150,10 @@ def _sized(make: Callable[..., Case], table: list[tuple], session: Session) -> l
     if not session.on_gpu:
         return [make(*row) for row in table]
     swapped = {"fp32": "bf16", "bf16": "fp32"}
-    return [make(name, (16 * shape[0], *shape[1:]), swapped[dtype], *rest) for name, shape, dtype, *rest in table]
+    return [
+        make(name, (16 * shape[0], *shape[1:]), swapped[dtype], *rest)
+        for name, shape, dtype, *rest in table
+    ]
 
 
 def softmax_cases(session: Session) -> list[Case]:

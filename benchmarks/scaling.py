@@ -19,7 +19,10 @@ WINDOW = 256
 
 def _inputs(n: int, d: int, session: Session, grad: bool = False) -> list[Tensor]:
     heads, dtype = (64, torch.bfloat16) if session.on_gpu else (2, torch.float32)
-    return [torch.randn(1, heads, n, d, dtype=dtype, device=session.device, requires_grad=grad) for _ in range(3)]
+    return [
+        torch.randn(1, heads, n, d, dtype=dtype, device=session.device, requires_grad=grad)
+        for _ in range(3)
+    ]
 
 
 def sweep(works: dict[tuple[int, int], Work], session: Session) -> list[dict[str, Any]]:
@@ -27,15 +30,24 @@ def sweep(works: dict[tuple[int, int], Work], session: Session) -> list[dict[str
     for work in works.values():
         work()
     samples = interleaved(works, session, 0, 2 if session.quick else 5)
-    return [{"n": n, "d": d, "seconds": float(np.median(times))} for (n, d), times in samples.items()]
+    return [
+        {"n": n, "d": d, "seconds": float(np.median(times))} for (n, d), times in samples.items()
+    ]
 
 
-def _times(lengths: list[int], sizes: list[int], session: Session, **options: Any) -> dict[str, Any]:
+def _times(
+    lengths: list[int], sizes: list[int], session: Session, **options: Any
+) -> dict[str, Any]:
     works: dict[tuple[int, int], Work] = {
-        (n, d): partial(ff.attention, *_inputs(n, d, session), **options) for n in lengths for d in sizes
+        (n, d): partial(ff.attention, *_inputs(n, d, session), **options)
+        for n in lengths
+        for d in sizes
     }
     points = sweep(works, session)
-    return {"points": points, "fit": fit_exponents(points, "seconds", *("nd" if len(sizes) > 1 else "n"))}
+    return {
+        "points": points,
+        "fit": fit_exponents(points, "seconds", *("nd" if len(sizes) > 1 else "n")),
+    }
 
 
 def _memory(attend: Callable[..., Tensor], lengths: list[int], session: Session) -> dict[str, Any]:
@@ -49,16 +61,23 @@ def _memory(attend: Callable[..., Tensor], lengths: list[int], session: Session)
             points.append({"n": n, "d": 64, "status": describe_failure(error)})
     # The first call also paid for whatever loads on first use.
     measured = [point for point in points[1:] if "bytes" in point]
-    return {"points": points[1:], "fit": fit_exponents(measured, "bytes", "n") if len(measured) > 1 else {}}
+    return {
+        "points": points[1:],
+        "fit": fit_exponents(measured, "bytes", "n") if len(measured) > 1 else {},
+    }
 
 
 def run(session: Session) -> dict[str, Any]:
-    lengths = [1000, 2000, 4000, 8000] if session.quick else [1000, 1400, 2000, 2800, 4000, 5600, 8000]
+    lengths = (
+        [1000, 2000, 4000, 8000] if session.quick else [1000, 1400, 2000, 2800, 4000, 5600, 8000]
+    )
     sizes = [64, 128, 256] if session.quick else [64, 96, 128, 192, 256]
     longer = [2048, 4096, 8192, 16384, 32768]
     return {
         "time": _times(lengths, sizes, session),
         "window time": _times(longer, [64], session, window=(WINDOW - 1, 0)),
         "memory": _memory(ff.attention, longer[: 3 if session.quick else None], session),
-        "unfused memory": _memory(unfused, [1024, 2048, 4096, 8192][: 3 if session.quick else None], session),
+        "unfused memory": _memory(
+            unfused, [1024, 2048, 4096, 8192][: 3 if session.quick else None], session
+        ),
     }

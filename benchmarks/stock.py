@@ -47,8 +47,12 @@ class StockTransformer(nn.Module):
         self.config = config = model.config
         sizes = (config.d_model, config.heads, config.d_ff, config.dropout)
         self.embedding = nn.Parameter(torch.empty_like(model.embedding))
-        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(*sizes, batch_first=True), config.layers)
-        self.decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(*sizes, batch_first=True), config.layers)
+        self.encoder = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(*sizes, batch_first=True), config.layers
+        )
+        self.decoder = nn.TransformerDecoder(
+            nn.TransformerDecoderLayer(*sizes, batch_first=True), config.layers
+        )
         # torch also drops attention weights and inner activations, which the paper does not.
         for layer in (*self.encoder.layers, *self.decoder.layers):
             layer.dropout.p = 0.0
@@ -59,7 +63,9 @@ class StockTransformer(nn.Module):
 
     def embed(self, tokens: Tensor) -> Tensor:
         width = self.config.d_model
-        x = F.embedding(tokens, self.embedding) * width**0.5 + sinusoids(tokens.shape[1], width, self.embedding)
+        x = F.embedding(tokens, self.embedding) * width**0.5 + sinusoids(
+            tokens.shape[1], width, self.embedding
+        )
         return F.dropout(x, self.config.dropout, self.training)
 
     def encode(self, source: Tensor, padding: Tensor) -> Tensor:
@@ -67,8 +73,12 @@ class StockTransformer(nn.Module):
 
     def decode(self, target: Tensor, memory: Tensor, padding: Tensor) -> Tensor:
         """Causality already hides the target's padding from its real tokens."""
-        causal = nn.Transformer.generate_square_subsequent_mask(target.shape[1], target.device, memory.dtype)
-        return self.decoder(self.embed(target), memory, causal, memory_key_padding_mask=padding, tgt_is_causal=True)
+        causal = nn.Transformer.generate_square_subsequent_mask(
+            target.shape[1], target.device, memory.dtype
+        )
+        return self.decoder(
+            self.embed(target), memory, causal, memory_key_padding_mask=padding, tgt_is_causal=True
+        )
 
     def forward(self, source: Tensor, padding: Tensor, target: Tensor) -> Tensor:
         return F.linear(self.decode(target, self.encode(source, padding), padding), self.embedding)

@@ -30,7 +30,10 @@ RACES: dict[str, Callable[[Session], list[Case]]] = {
     "model": model_cases.cases,
     "drop_in": drop_in_cases.cases,
 }
-SWEEPS: dict[str, Callable[[Session], dict[str, Any]]] = {"scaling": scaling.run, "table1": layer_types.run}
+SWEEPS: dict[str, Callable[[Session], dict[str, Any]]] = {
+    "scaling": scaling.run,
+    "table1": layer_types.run,
+}
 NAMES = [*RACES, *SWEEPS]
 Results = dict[str, Any]
 
@@ -50,9 +53,15 @@ def run(plan: dict[str, Sequence[Case] | None], session: Session) -> Iterator[Re
             steps.append((suite, suite, partial(_sweep, suite, session)))
         else:
             cases = given or RACES[suite](session)
-            steps += [(suite, f"{suite}: {case.name}", partial(run_case, case, session)) for case in cases]
+            steps += [
+                (suite, f"{suite}: {case.name}", partial(run_case, case, session)) for case in cases
+            ]
     suites: dict[str, Any] = {}
-    results = {"format_version": FORMAT_VERSION, "machine": machine.describe(session.device), "quick": session.quick}
+    results = {
+        "format_version": FORMAT_VERSION,
+        "machine": machine.describe(session.device),
+        "quick": session.quick,
+    }
     with bounded_memory(session), tqdm(steps, unit="case", disable=None, leave=False) as bar:
         for suite, label, step in bar:
             bar.set_description(label)
@@ -71,5 +80,7 @@ def load(path: Path) -> Results:
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not a file of benchmark results: {error!r}") from None
     if found[0] != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {found[0]}; this release reads {FORMAT_VERSION}")
+        raise InputError(
+            f"{path} has format version {found[0]}; this release reads {FORMAT_VERSION}"
+        )
     return results

@@ -12,7 +12,9 @@ Rows = list[dict[str, Any]]
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     # A peer's error message may hold anything, and must stay text.
-    cells = [[re.sub(r"([|<>\[\]`*\\])", r"\\\1", str(cell)) for cell in row] for row in (header, *rows)]
+    cells = [
+        [re.sub(r"([|<>\[\]`*\\])", r"\\\1", str(cell)) for cell in row] for row in (header, *rows)
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
@@ -20,8 +22,12 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 def _time(found: dict[str, Any]) -> str:
     seconds = found["seconds"]
-    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
-    return f"{seconds * scale:.3g} {unit}" + (f" ±{found['spread'] / 2:.0%}" if found["samples"] > 1 else "")
+    scale, unit = (
+        (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
+    )
+    return f"{seconds * scale:.3g} {unit}" + (
+        f" ±{found['spread'] / 2:.0%}" if found["samples"] > 1 else ""
+    )
 
 
 def _memory(size: int) -> str:
@@ -44,15 +50,30 @@ def race_summary(rows: Rows) -> str:
             lines.append([row["case"], row["shape"], row["status"], *[""] * 6])
             continue
         ours, peer = row["contenders"][row["ours"]], row["contenders"].get(row.get("peer"))
-        rate = f"{row['rate']:,.0f} {row['unit']}" + (f" ({row['share']:.0%})" if "share" in row else "")
-        against = [row["peer"], _time(peer), f"{row['ratio']:.2f}x"] if peer else ["none ran", "", ""]
+        rate = f"{row['rate']:,.0f} {row['unit']}" + (
+            f" ({row['share']:.0%})" if "share" in row else ""
+        )
+        against = (
+            [row["peer"], _time(peer), f"{row['ratio']:.2f}x"] if peer else ["none ran", "", ""]
+        )
         memory = " / ".join(_memory(found["peak_bytes"]) for found in (ours, peer) if found)
         errors = " / ".join(_error(found) for found in (ours, peer) if found)
         lines.append([row["case"], row["shape"], _time(ours), *against, rate, memory, errors])
-    header = ["case", "shape", OURS, "fastest peer", "its time", "ratio", "rate", "peak MiB", "error"]
+    header = [
+        "case",
+        "shape",
+        OURS,
+        "fastest peer",
+        "its time",
+        "ratio",
+        "rate",
+        "peak MiB",
+        "error",
+    ]
     text = table(header, lines)
     if mean := mean_ratio(rows):
-        text += f"\n\nGeometric mean of the first {sum(row['counts'] for row in rows)} ratios: **{mean:.2f}x**."
+        counted = sum(row["counts"] for row in rows)
+        text += f"\n\nGeometric mean of the first {counted} ratios: **{mean:.2f}x**."
     return text
 
 
@@ -66,8 +87,14 @@ def race_details(rows: Rows) -> str:
             return _time(found) if found else ""
         return f"({reasons.setdefault(found['status'], len(reasons) + 1)})"
 
-    text = table(["case", *names], [[row["case"], *(cell(row["contenders"].get(name)) for name in names)] for row in rows])
-    notes = table(["note", "why there is no time"], [[f"({number})", reason] for reason, number in reasons.items()])
+    text = table(
+        ["case", *names],
+        [[row["case"], *(cell(row["contenders"].get(name)) for name in names)] for row in rows],
+    )
+    notes = table(
+        ["note", "why there is no time"],
+        [[f"({number})", reason] for reason, number in reasons.items()],
+    )
     return f"{text}\n\n{notes}" if reasons else text
 
 
@@ -80,10 +107,22 @@ def scaling_summary(results: dict[str, Any]) -> str:
     lines = []
     for name, sweep in results.items():
         last = sweep["points"][-1]
-        value = last.get("status") or (f"{_memory(last['bytes'])} MiB" if "bytes" in last else f"{last['seconds']:.3g} s")
+        value = last.get("status") or (
+            f"{_memory(last['bytes'])} MiB" if "bytes" in last else f"{last['seconds']:.3g} s"
+        )
         largest = f"{value} at n = {last['n']:,}, d = {last['d']}"
-        lines.append([name, predicted[name], _exponent(sweep["fit"], "n"), _exponent(sweep["fit"], "d"), largest])
-    return table(["quantity", "predicted", "exponent of n", "exponent of d", "largest point"], lines)
+        lines.append(
+            [
+                name,
+                predicted[name],
+                _exponent(sweep["fit"], "n"),
+                _exponent(sweep["fit"], "d"),
+                largest,
+            ]
+        )
+    return table(
+        ["quantity", "predicted", "exponent of n", "exponent of d", "largest point"], lines
+    )
 
 
 def layers_summary(results: dict[str, Any]) -> str:
@@ -96,12 +135,25 @@ def layers_summary(results: dict[str, Any]) -> str:
         for name, layer in results.items()
     ]  # fmt: skip
     crossings = [
-        [name, found["d"], f"{found['predicted']:.0f}", f"{found['measured']:.0f}" if found["measured"] else "outside the sweep"]
+        [
+            name,
+            found["d"],
+            f"{found['predicted']:.0f}",
+            f"{found['measured']:.0f}" if found["measured"] else "outside the sweep",
+        ]
         for name, layer in results.items()
         for found in layer.get("crossings", ())
     ]
-    header = ["layer", "predicted", "exponent of n", "exponent of d", f"sequential operations at n = {lengths}"]
-    return f"{table(header, costs)}\n\n" + table(["attention is cheaper than", "d", "predicted, below n =", "measured"], crossings)
+    header = [
+        "layer",
+        "predicted",
+        "exponent of n",
+        "exponent of d",
+        f"sequential operations at n = {lengths}",
+    ]
+    return f"{table(header, costs)}\n\n" + table(
+        ["attention is cheaper than", "d", "predicted, below n =", "measured"], crossings
+    )
 
 
 def summary(suite: str, results: Any) -> str:
@@ -117,14 +169,26 @@ def comparison(before: dict[str, Any], after: dict[str, Any]) -> str:
 
     def timed(results: dict[str, Any]) -> dict[tuple[str, ...], dict[str, Any]]:
         races = {suite: rows for suite, rows in results["suites"].items() if isinstance(rows, list)}
-        return {(suite, row["case"], row["shape"]): row for suite, rows in races.items() for row in rows if "ours" in row}
+        return {
+            (suite, row["case"], row["shape"]): row
+            for suite, rows in races.items()
+            for row in rows
+            if "ours" in row
+        }
 
     old, new = timed(before), timed(after)
     lines = []
     for key in old | new:
         rows = [side.get(key, {}) for side in (old, new)]
         found = [row["contenders"][row["ours"]] if row else None for row in rows]
-        speedup = f"{found[0]['seconds'] / found[1]['seconds']:.2f}x" if found[0] and found[1] else ""
+        speedup = (
+            f"{found[0]['seconds'] / found[1]['seconds']:.2f}x" if found[0] and found[1] else ""
+        )
         ratios = [f"{row['ratio']:.2f}x" if "ratio" in row else "" for row in rows]
-        lines.append([*key, *(_time(each) if each else "not run" for each in found), speedup, *ratios])
-    return table(["suite", "case", "shape", "before", "after", "speed-up", "ratio before", "ratio after"], lines)
+        lines.append(
+            [*key, *(_time(each) if each else "not run" for each in found), speedup, *ratios]
+        )
+    return table(
+        ["suite", "case", "shape", "before", "after", "speed-up", "ratio before", "ratio after"],
+        lines,
+    )

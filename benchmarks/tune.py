@@ -43,7 +43,10 @@ def neighbours(tiling: Tiling) -> Iterator[Tiling]:
 def _workload(kernel: str, bits: int, width: int, kind: str, device: torch.device) -> Work:
     batch, heads, length = SHAPE
     dtype = torch.bfloat16 if bits == 16 else torch.float32
-    inputs = [torch.randn(batch, heads, length, width, dtype=dtype, device=device, requires_grad=True) for _ in range(3)]
+    inputs = [
+        torch.randn(batch, heads, length, width, dtype=dtype, device=device, requires_grad=True)
+        for _ in range(3)
+    ]
     bias = torch.randn(length, length, dtype=dtype, device=device) if kind == "rich" else None
 
     def forward() -> tuple[torch.Tensor]:
@@ -57,7 +60,9 @@ def _workload(kernel: str, bits: int, width: int, kind: str, device: torch.devic
     return lambda: torch.autograd.grad(out, inputs, d_out, retain_graph=True)
 
 
-def _climb(work: Work, tilings: dict[str, list[int]], key: str, session: Session, deadline: float) -> None:
+def _climb(
+    work: Work, tilings: dict[str, list[int]], key: str, session: Session, deadline: float
+) -> None:
     """Moves tilings[key], which the launchers read, to ever faster neighbours."""
 
     def seconds_with(tiling: Tiling) -> float:
@@ -66,7 +71,9 @@ def _climb(work: Work, tilings: dict[str, list[int]], key: str, session: Session
             right = relative_error(work(), expected) < WRONG  # type: ignore[arg-type]
         except (TritonError, RuntimeError):
             return np.inf
-        return float(np.median(interleaved({key: work}, session, 0.05, 3)[key])) if right else np.inf
+        return (
+            float(np.median(interleaved({key: work}, session, 0.05, 3)[key])) if right else np.inf
+        )
 
     best, expected = Tiling(*tilings[key]), [x.detach().double() for x in work()]  # type: ignore[attr-defined]
     times, waiting = {best: seconds_with(best)}, list(neighbours(best))
@@ -88,9 +95,17 @@ def tune(session: Session, seconds: float, path: Path) -> Iterator[tuple[str, li
         if now >= end:
             return
         tilings.setdefault(key, table["any"][key])
-        _climb(_workload(*facts, session.device), tilings, key, session, now + (end - now) / min(8, len(_KEYS) - index))
+        _climb(
+            _workload(*facts, session.device),
+            tilings,
+            key,
+            session,
+            now + (end - now) / min(8, len(_KEYS) - index),
+        )
         chips = (
-            f'  "{chip}": {{\n' + ",\n".join(f'    "{name}": {json.dumps(found[name])}' for name in sorted(found)) + "\n  }"
+            f'  "{chip}": {{\n'
+            + ",\n".join(f'    "{name}": {json.dumps(found[name])}' for name in sorted(found))
+            + "\n  }"
             for chip, found in table.items()
         )
         write_bytes(path, ("{\n" + ",\n".join(chips) + "\n}\n").encode())

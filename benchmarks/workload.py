@@ -60,7 +60,9 @@ def compiled(function: Callable[..., Tensor], session: Session) -> Callable[...,
 def matmul_ceiling(dtype: torch.dtype, session: Session) -> Ceiling:
     """The CPU kernels compute in fp32 whatever they are given."""
     size = 8192 if session.on_gpu else 1024
-    a = torch.randn(size, size, dtype=dtype if session.on_gpu else torch.float32, device=session.device)
+    a = torch.randn(
+        size, size, dtype=dtype if session.on_gpu else torch.float32, device=session.device
+    )
     return Ceiling(lambda: a @ a, 2 * size**3 / 1e9)
 
 

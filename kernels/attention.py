@@ -58,7 +58,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = F
 def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True],
               **options: Unpack[_DenseOptions]) -> tuple[Tensor, Tensor]: ...
 # fmt: on
-def attention(  # type: ignore[misc]
+def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -109,7 +109,7 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_s
                      max_seqlen_q: int, max_seqlen_k: int, *, return_lse: Literal[True],
                      **options: Unpack[_Options]) -> tuple[Tensor, Tensor]: ...
 # fmt: on
-def varlen_attention(  # type: ignore[misc]
+def varlen_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -221,7 +221,9 @@ def _check_inputs(
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
 
     def refuse(problem: str) -> Never:
-        shapes = f"{names.q} {tuple(q_shape)}, {names.k} {tuple(k_shape)}, {names.v} {tuple(v_shape)}"
+        shapes = (
+            f"{names.q} {tuple(q_shape)}, {names.k} {tuple(k_shape)}, {names.v} {tuple(v_shape)}"
+        )
         raise ArgumentError(f"{problem}; the shapes are {shapes}")
 
     if not len(q_shape) == len(k_shape) == len(v_shape) == rank:

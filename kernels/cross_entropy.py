@@ -64,10 +64,16 @@ def linear_cross_entropy(
         loss = _plain_losses(rows, weight, labels, *options)
         loss = loss if reduction == "none" else loss.sum()
     else:
-        loss = _Loss.apply(rows, weight, labels, *options, reduction != "none", torch.is_grad_enabled())
+        loss = _Loss.apply(
+            rows, weight, labels, *options, reduction != "none", torch.is_grad_enabled()
+        )
     if reduction == "none":
         return loss.view(target.shape)
-    return loss / (labels != ignore_index).sum() if reduction == "mean" else loss
+    if reduction == "sum":
+        return loss
+    # As in torch, the mean of nothing is NaN and its gradients are zero.
+    count = (labels != ignore_index).sum()
+    return torch.where(count > 0, loss / count.clamp(min=1), torch.nan)
 
 
 def _plain_losses(
@@ -111,7 +117,14 @@ def _sweep(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's loss, and the gradients of their sum, weighted by `row_scales` if given."""
     losses, d_hidden, d_weight = _allocate(
-        hidden, weight, target, row_scales, smoothing, ignore_index, hidden_gradient, weight_gradient
+        hidden,
+        weight,
+        target,
+        row_scales,
+        smoothing,
+        ignore_index,
+        hidden_gradient,
+        weight_gradient,
     )
     classes = len(weight)
     ignored = target == ignore_index
@@ -171,12 +184,12 @@ class _Loss(torch.autograd.Function):
         return losses.sum() if summed else losses
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, d_loss: Tensor) -> tuple:
         hidden, weight, target, d_hidden, d_weight = ctx.saved_tensors
         wanted = ctx.needs_input_grad[:2]
         if not torch.compiler.is_compiling() and needs_plain_backward(d_loss):
             pull_back = torch.func.vjp(
-                lambda *inputs: _plain_losses(*inputs, target, *ctx.options), hidden, weight
+                lambda h, w: _plain_losses(h, w, target, *ctx.options), hidden, weight
             )[1]
             d_hidden, d_weight = pull_back(d_loss.expand(target.shape))
         elif ctx.summed:

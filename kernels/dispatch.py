@@ -50,6 +50,10 @@ class _Steering(threading.local):
 _steering = _Steering()
 
 
+def explaining() -> bool:
+    return _steering.explaining
+
+
 def under_transform() -> bool:
     """Whether vmap, torch.func's derivatives or forward-mode AD are at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
@@ -133,11 +137,9 @@ def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Expla
     function = getattr(fusedformer, op, None) if isinstance(op, str) else op
     if not callable(function):
         raise ArgumentError(f"op must be a fusedformer function or its name, not {op!r}")
-    gpus = {x.device for x in (*args, *kwargs.values()) if torch.is_tensor(x) and x.is_cuda}
     _steering.explaining = True
     try:
-        with torch.random.fork_rng(gpus):
-            function(*args, **kwargs)
+        function(*args, **kwargs)
     except _Explained as explained:
         return explained.args[0]
     finally:

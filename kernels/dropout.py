@@ -2,7 +2,7 @@
 
 Rows are numbered across all leading axes. One Philox4x32-7 draw, keyed by the seed, at the counter
 (c, row's low word, row's high word, 0) gives eight 16-bit numbers. Word w of draw c serves columns
-32 * (c // 4) + 8 * w + 2 * (c % 4) and, with its high half, the next one: the eight columns that one
+32 * (c // 4) + 8 * w + 2 * (c % 4) and, with its high half, the next one: the columns that one
 GPU thread holds of a tensor-core tile, and also one shuffle away from a CPU vector.
 """
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.checks import ArgumentError
+from fusedformer.kernels.dispatch import explaining
 
 ROUNDS = 7
 _WORD = 0xFFFFFFFF
@@ -28,7 +29,8 @@ def lower_dropout(p: float, like: Tensor) -> Dropout:
         return None, 0, 1.0
     if not 0 < p <= 1:
         raise ArgumentError(f"dropout_p must be between 0 and 1, not {p}")
-    seed = torch.randint(2**63 - 1, (1,), device=like.device)
+    # `explain` must leave the generator as it was.
+    seed = like if explaining() else torch.randint(2**63 - 1, (1,), device=like.device)
     return seed, int(p * 65536 + 0.5), float(1 / (1 - p)) if p < 1 else 0.0
 
 

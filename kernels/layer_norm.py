@@ -83,7 +83,9 @@ def add_layer_norm(
     _check_parameters(weight, bias, (shape[-1],), "x", residual)
     keep_sum = return_sum or (
         torch.is_grad_enabled()
-        and any(tensor is not None and tensor.requires_grad for tensor in (x, residual, weight, bias))
+        and any(
+            tensor is not None and tensor.requires_grad for tensor in (x, residual, weight, bias)
+        )
     )
     dropout = lower_dropout(dropout_p, x)
     results = _run(LayerNormCall(x, residual, weight, bias, float(eps), bool(keep_sum), *dropout))

@@ -54,13 +54,17 @@ class MultiheadAttention(nn.MultiheadAttention):
         is_causal = is_causal and key_padding_mask is None and not need_weights
 
         order = (0, 2, 1, 3) if self.batch_first or not batched else (1, 2, 0, 3)
-        q, k, v = ((x if batched else x[None]).permute(order) for x in self._project(query, key, value))
+        q, k, v = (
+            (x if batched else x[None]).permute(order) for x in self._project(query, key, value)
+        )
         masks = self._lower_masks(None if is_causal else attn_mask, key_padding_mask, q, k, batched)
         k, v = self._extend(k, self.bias_k), self._extend(v, self.bias_v)
 
         weights = None
         if need_weights:
-            weights = masked_softmax(q @ k.mT, _combine(*masks), scale=self.head_dim**-0.5, dropout_p=dropout_p)
+            weights = masked_softmax(
+                q @ k.mT, _combine(*masks), scale=self.head_dim**-0.5, dropout_p=dropout_p
+            )
             out = weights @ v
             weights = weights.mean(1) if average_attn_weights else weights
         elif is_causal:
@@ -89,7 +93,11 @@ class MultiheadAttention(nn.MultiheadAttention):
         weight, bias, width = self.in_proj_weight, self.in_proj_bias, self.embed_dim
 
         def heads(x: Tensor, weight: Tensor, first: int, count: int) -> list[Tensor]:
-            own = bias if bias is None or count == 3 else bias[first * width : (first + count) * width]
+            own = (
+                bias
+                if bias is None or count == 3
+                else bias[first * width : (first + count) * width]
+            )
             joined = F.linear(x, weight, own)
             if count == 1:
                 return [joined.unflatten(-1, (self.num_heads, self.head_dim))]
@@ -104,7 +112,9 @@ class MultiheadAttention(nn.MultiheadAttention):
             return heads(query, for_query, 0, 1) + heads(key, for_both, 1, 2)
         else:
             weights = weight.chunk(3)
-        return [heads(x, weights[index], index, 1)[0] for index, x in enumerate((query, key, value))]
+        return [
+            heads(x, weights[index], index, 1)[0] for index, x in enumerate((query, key, value))
+        ]
 
     def _extend(self, x: Tensor, learned: Tensor | None) -> Tensor:
         """Appends the learned row of `add_bias_kv` and the zero row of `add_zero_attn`."""
@@ -119,6 +129,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         """One mask that is True where visible, and one bias. torch.nn's True means hidden."""
         batch, heads, queries, keys = *q.shape[:3], k.shape[2]
         given = []
+        shape: tuple[int, ...]
         if attn_mask is not None:
             shape = (queries, keys) if attn_mask.dim() == 2 else (batch * heads, queries, keys)
             if attn_mask.shape != shape:
@@ -130,7 +141,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         if padding is not None:
             shape = (batch, keys) if batched else (keys,)
             if padding.shape != shape:
-                raise AssertionError(f"key_padding_mask must have shape {shape}, not {padding.shape}")
+                raise AssertionError(
+                    f"key_padding_mask must have shape {shape}, not {padding.shape}"
+                )
             given.append(padding[..., None, None, :])
 
         mask = bias = None
@@ -148,7 +161,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         rows, (offsets, longest) = nested.rows_of(x), nested.offsets_of(x)
         q, k, v = self._project(rows, rows, rows)
         out = varlen_attention(q, k, v, offsets, offsets, longest, longest, dropout_p=dropout_p)
-        return nested.nested_like(F.linear(out.flatten(1), self.out_proj.weight, self.out_proj.bias), x)
+        return nested.nested_like(
+            F.linear(out.flatten(1), self.out_proj.weight, self.out_proj.bias), x
+        )
 
 
 def _combine(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

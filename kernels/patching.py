@@ -27,7 +27,9 @@ def _observed(module: nn.Module) -> bool:
     )
 
 
-def _residual(x: Tensor, block: Callable[[Tensor], Tensor], dropout: Any, norm: Any, norm_first: bool) -> Tensor:
+def _residual(
+    x: Tensor, block: Callable[[Tensor], Tensor], dropout: Any, norm: Any, norm_first: bool
+) -> Tensor:
     if norm_first:
         return x + dropout(block(norm(x)))
     branch = block(x)
@@ -47,7 +49,11 @@ def _residual(x: Tensor, block: Callable[[Tensor], Tensor], dropout: Any, norm: 
 
 
 def _attention_block(
-    module: nn.Module, memory: Tensor | None, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+    module: nn.Module,
+    memory: Tensor | None,
+    mask: Tensor | None,
+    padding: Tensor | None,
+    is_causal: bool,
 ) -> Callable[[Tensor], Tensor]:
     def block(x: Tensor) -> Tensor:
         source = x if memory is None else memory
@@ -62,7 +68,11 @@ def _attention_block(
 def _feed_forward_block(layer: Any) -> Callable[[Tensor], Tensor]:
     def block(x: Tensor) -> Tensor:
         inner = layer.linear1(x)
-        in_place = layer.activation is F.relu and not torch.is_grad_enabled() and not _observed(layer.linear1)
+        in_place = (
+            layer.activation is F.relu
+            and not torch.is_grad_enabled()
+            and not _observed(layer.linear1)
+        )
         return layer.linear2(layer.dropout(inner.relu_() if in_place else layer.activation(inner)))
 
     return block
@@ -97,8 +107,12 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        attend = _attention_block(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-        cross = _attention_block(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal)
+        attend = _attention_block(
+            self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal
+        )
+        cross = _attention_block(
+            self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
+        )
         x = _residual(tgt, attend, self.dropout1, self.norm1, self.norm_first)
         x = _residual(x, cross, self.dropout2, self.norm2, self.norm_first)
         return _residual(x, _feed_forward_block(self), self.dropout3, self.norm3, self.norm_first)
@@ -114,10 +128,19 @@ class TransformerEncoder(nn.TransformerEncoder):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        if mask is not None or src_key_padding_mask is None or src_key_padding_mask.dtype == torch.bool:
+        if (
+            mask is not None
+            or src_key_padding_mask is None
+            or src_key_padding_mask.dtype == torch.bool
+        ):
             return super().forward(src, mask, src_key_padding_mask, is_causal)
         for layer in self.layers:
-            src = layer(src, src_mask=None, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
+            src = layer(
+                src,
+                src_mask=None,
+                src_key_padding_mask=src_key_padding_mask,
+                is_causal=bool(is_causal),
+            )
         return src if self.norm is None else self.norm(src)
 
 
@@ -144,7 +167,10 @@ def patch(model: Model) -> Model:
     for module in model.modules():
         module.__class__ = _REPLACEMENTS.get(type(module), type(module))
         # These flags keep a subclass off torch's fast paths, which bypass `self_attn`.
-        if isinstance(module, nn.TransformerEncoderLayer) and type(module) is not TransformerEncoderLayer:
+        if (
+            isinstance(module, nn.TransformerEncoderLayer)
+            and type(module) is not TransformerEncoderLayer
+        ):
             module.activation_relu_or_gelu = 0
         if isinstance(module, nn.TransformerEncoder) and type(module) is not TransformerEncoder:
             module.use_nested_tensor = False
@@ -164,10 +190,12 @@ class route_functional(TorchFunctionMode):
     nested tensors stay with torch.
     """
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func in _ROUTES:
-            first = args[0] if args else kwargs.get("query", kwargs.get("input"))
+            first: Any = args[0] if args else kwargs.get("query", kwargs.get("input"))
             if type(first) in (Tensor, nn.Parameter) and not first.is_nested:
                 return _ROUTES[func](*args, **kwargs)
         return func(*args, **kwargs)

@@ -31,19 +31,55 @@ class Step(NamedTuple):
 def stages() -> list[list[Step]]:
     """The steps of a stage run side by side. Timing has a stage to itself."""
     python = [sys.executable, "-m"]
-    install = [*python, "pip", "install", "--no-index", "--no-deps", "--upgrade", f"--target={SITE}"]
-    pytest = [*python, "pytest", "-v", "-p", "no:cacheprovider", "-n", str(max((os.cpu_count() or 1) - 4, 1))]
-    kernel_tests = [f"tests/test_{name}.py" for name in ("attention", "attention_hard_inputs", "softmax", "layer_norm", "dropout")]
+    install = [
+        *python,
+        "pip",
+        "install",
+        "--no-index",
+        "--no-deps",
+        "--upgrade",
+        f"--target={SITE}",
+    ]
+    pytest = [
+        *python,
+        "pytest",
+        "-v",
+        "-p",
+        "no:cacheprovider",
+        "-n",
+        str(max((os.cpu_count() or 1) - 4, 1)),
+    ]
+    kernel_tests = [
+        f"tests/test_{name}.py"
+        for name in ("attention", "attention_hard_inputs", "softmax", "layer_norm", "dropout")
+    ]
     check = [*python, "fusedformer", "check"]
     testing = [
         Step("check", 220, check),
         Step("tests", 220, [*pytest, "tests/test_gpu.py", *kernel_tests]),
     ]
     for tool in ("memcheck", "racecheck"):
-        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=2ff"]
+        sanitizer = [
+            "compute-sanitizer",
+            "--tool",
+            tool,
+            "--error-exitcode",
+            "1",
+            "--kernel-name",
+            "kns=2ff",
+        ]
         small = [*check, "--dtype", "bf16", "--backend", "cuda" if GPU else "cpu"]
         testing.append(Step(tool, 220, [*sanitizer, *small] if GPU else small))
-    bench = [*python, "fusedformer", "bench", "attention", "softmax", "layer_norm", "--quick", f"--out={RESULTS}"]
+    bench = [
+        *python,
+        "fusedformer",
+        "bench",
+        "attention",
+        "softmax",
+        "layer_norm",
+        "--quick",
+        f"--out={RESULTS}",
+    ]
     wheels = sorted(map(str, WHEELS.glob("*.whl")))
     return [
         [Step("wheels", 30, [*install, *wheels])] if wheels else [],
@@ -61,7 +97,9 @@ def environment() -> dict[str, str]:
         "BACKENDS": "cuda,triton" if GPU else "cpu",
         "EXAMPLES": "4",
         # Only this GPU's code is built, which halves the time.
-        "FUSEDFORMER_CUDA_ARCHS": "{}{}".format(*torch.cuda.get_device_capability()) if GPU else "90",
+        "FUSEDFORMER_CUDA_ARCHS": "{}{}".format(*torch.cuda.get_device_capability())
+        if GPU
+        else "90",
     }
     return os.environ | changes
 
@@ -76,7 +114,12 @@ def run(step: Step) -> bool:
             verdict = f"FAILED: {step.command[0]} is not installed"
         else:
             process = subprocess.Popen(
-                step.command, cwd=ROOT, env=variables, stdout=log, stderr=log, start_new_session=True
+                step.command,
+                cwd=ROOT,
+                env=variables,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
             try:
                 verdict = "FAILED" if process.wait(step.seconds) else "passed"

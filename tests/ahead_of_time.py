@@ -33,7 +33,9 @@ def leaf(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, requires_grad=True)
 
 
-def attention(dim=64, queries=1024, keys=None, batch=8, heads=16, kv_heads=16, dtype=torch.bfloat16, **options):
+def attention(
+    dim=64, queries=1024, keys=None, batch=8, heads=16, kv_heads=16, dtype=torch.bfloat16, **options
+):
     shapes = [(queries, heads), (keys or queries, kv_heads), (keys or queries, kv_heads)]
     q, k, v = (leaf(batch, *shape, dim, dtype=dtype).transpose(1, 2) for shape in shapes)
     return ff.attention(q, k, v, **options)
@@ -42,7 +44,9 @@ def attention(dim=64, queries=1024, keys=None, batch=8, heads=16, kv_heads=16, d
 def packed(longest):
     offsets = torch.arange(0, 65 * longest, longest, dtype=torch.int32)
     q, k, v = leaf(64 * longest, 3, 8, 64).unbind(1)
-    return ff.varlen_attention(q, k, v, offsets, offsets, longest, longest, causal=True, dropout_p=0.1)
+    return ff.varlen_attention(
+        q, k, v, offsets, offsets, longest, longest, causal=True, dropout_p=0.1
+    )
 
 
 def everything(length, **shape):

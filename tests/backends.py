@@ -16,10 +16,14 @@ from fusedformer.kernels.backends import BACKENDS, native
 GPU = torch.cuda.is_available()
 BUILD_DIRECTORY = Path(__file__).parents[1] / "build" / "tests"
 
-ALL = os.environ.get("BACKENDS", "reference,cpu,cpu-baseline,cpu-16-lanes,triton,cuda-emulated" + ",cuda" * GPU).split(",")
+ALL = os.environ.get(
+    "BACKENDS", "reference,cpu,cpu-baseline,cpu-16-lanes,triton,cuda-emulated" + ",cuda" * GPU
+).split(",")
 KERNELS = [name for name in ALL if name != "reference"]
 SLOW = ["cuda-emulated", "cuda-sanitised"] + ["triton"] * (not GPU)
 EMULATION = Path(__file__).parent / "emulation"
+# The widest dtype in which the active backend has attention.
+attention_dtype = torch.float32
 
 
 def build_once(library):
@@ -49,7 +53,9 @@ def _other_library(name):
     if name == "cpu-baseline":
         return native.load_library(Path(native.__file__).with_name("cpu_baseline.so"))
     if name == "cuda-emulated":
-        return native.load_library(build_once(emulated_library("cuda_emulated", build.cuda_sources())))
+        return native.load_library(
+            build_once(emulated_library("cuda_emulated", build.cuda_sources()))
+        )
     if name == "cuda-sanitised":
         return native.load_library(build_once(sanitised_library()))
     # AVX-512's vector width, compiled for whatever this processor has.
@@ -70,6 +76,8 @@ def activate(name, library=None):
             if family == "cuda":
                 changes |= {"declines_device": lambda like: None, "workers": lambda like: 4}
             stack.enter_context(mock.patch.dict(vars(BACKENDS[family]), changes))
+        if family == "cuda":
+            stack.enter_context(mock.patch.dict(globals(), attention_dtype=torch.bfloat16))
         if device_of(name) != "cpu":
             stack.enter_context(torch.device(device_of(name)))
         yield

@@ -14,8 +14,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 import backends
-import fusedformer as ff
 import interpreter
+
+import fusedformer as ff
 
 interpreter.speed_up()
 

@@ -3,6 +3,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import backends
 import torch
 
 from fusedformer.benchmarks.accuracy import compare
@@ -14,16 +15,29 @@ def leaf(*shape, dtype=torch.float32, scale=1.0, mean=0.0):
     return (torch.randn(shape) * scale + mean).to(dtype).requires_grad_()
 
 
-def qkv(batch=2, heads=2, queries=37, keys=53, dim=16, *, kv_heads=None, value_dim=None, **kinds):
-    kv_heads = kv_heads or heads
+def qkv(
+    batch=2,
+    heads=2,
+    queries=37,
+    keys=53,
+    dim=16,
+    *,
+    kv_heads=None,
+    value_dim=None,
+    dtype=None,
+    scale=1.0,
+):
+    kv_heads, dtype = kv_heads or heads, dtype or backends.attention_dtype
     return {
-        "q": leaf(batch, heads, queries, dim, **kinds),
-        "k": leaf(batch, kv_heads, keys, dim, **kinds),
-        "v": leaf(batch, kv_heads, keys, value_dim or dim, dtype=kinds.get("dtype", torch.float32)),
+        "q": leaf(batch, heads, queries, dim, dtype=dtype, scale=scale),
+        "k": leaf(batch, kv_heads, keys, dim, dtype=dtype, scale=scale),
+        "v": leaf(batch, kv_heads, keys, value_dim or dim, dtype=dtype),
     }
 
 
-def packed(query_lengths, key_lengths, heads=2, kv_heads=2, dim=16, dtype=torch.float32):
+def packed(query_lengths, key_lengths, heads=2, kv_heads=2, dim=16, dtype=None):
+    dtype = dtype or backends.attention_dtype
+
     def offsets(lengths):
         return torch.tensor([0, *lengths]).cumsum(0).int()
 

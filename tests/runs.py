@@ -14,8 +14,15 @@ def write_text(folder, count=300, name="train", seed=0):
 
 
 def train_arguments(text, out, *extra, **settings):
-    options = [word for name, value in (SMALL | settings).items() for word in (f"--{name.replace('_', '-')}", value)]
-    return [str(word) for word in ("train", "--src", text[0], "--tgt", text[1], "--out", out, *options, *extra)]
+    options = [
+        word
+        for name, value in (SMALL | settings).items()
+        for word in (f"--{name.replace('_', '-')}", value)
+    ]
+    return [
+        str(word)
+        for word in ("train", "--src", text[0], "--tgt", text[1], "--out", out, *options, *extra)
+    ]
 
 
 def run_cli(capsys, *arguments):

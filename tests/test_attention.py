@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fusedformer as ff
+from fusedformer.benchmarks import plain
+from fusedformer.benchmarks.accuracy import differentiate
 
 OPTIONS = {
     "dense": lambda: {},
@@ -48,7 +50,8 @@ def test_all_options_together(backend, dtype, queries, keys):
 
 
 @pytest.mark.parametrize(
-    ("dim", "value_dim"), [(1, 1), (3, 70), (64, 64), (80, 8), (128, 128), (300, 20), (17, 512), (512, 512)]
+    ("dim", "value_dim"),
+    [(1, 1), (3, 70), (64, 64), (80, 8), (128, 128), (300, 20), (17, 512), (512, 512)],
 )
 def test_head_sizes(backend, dtype, dim, value_dim):
     check("attention", qkv(1, 2, 35, 45, dim, value_dim=value_dim, dtype=dtype), causal=True)
@@ -61,7 +64,14 @@ def test_bias_gradient_has_the_shape_of_the_bias(backend, broadcast, length):
     shape = [1 if broadcast >> axis & 1 else size for axis, size in enumerate(full)]
     # Without a sink, a bias that is constant along the keys has a gradient of zero.
     inputs = qkv(*full, kv_heads=2) | {"bias": leaf(*shape), "sinks": leaf(4, mean=5)}
-    check("attention", inputs)
+    sizes = {}
+    if shape[3] == 1:
+        # Each row's terms then nearly cancel, so the floor goes by the terms and not by their sum.
+        terms = differentiate(plain.attention, inputs | {"bias": inputs["bias"].expand(full)})[
+            "d_bias"
+        ]
+        sizes["d_bias"] = terms.square().sum_to_size(shape).mean().sqrt().item()
+    check("attention", inputs, sizes)
 
 
 @pytest.mark.parametrize("queries", [1, 2, 9])
@@ -85,6 +95,12 @@ def test_masks_with_holes(backend):
     check("attention", qkv(1, 1, 300, 560), bias=bias, causal=True)
 
 
+@pytest.mark.parametrize(("dim", "hint"), [(64, 300), (128, 300), (64, 20)])
+def test_more_keys_than_one_gpu_block_holds(backend, dim, hint):
+    inputs = packed([40, 3], [300, 9], heads=2, kv_heads=1, dim=dim)
+    check("varlen_attention", inputs, max_seqlen_k=hint, window=(270, 0), dropout_p=0.1)
+
+
 def test_more_tiles_than_one_pass_takes(backend):
     check("attention", qkv(1, 1, 1200, 140, 8), window=(1100, 30))
     check("attention", qkv(1, 1, 20, 2300, 8), mask=torch.arange(2300) % 1100 < 900)
@@ -92,7 +108,12 @@ def test_more_tiles_than_one_pass_takes(backend):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"causal": True}, {"window": (9, 2), "softcap": 3.0}, {"dropout_p": 0.25, "return_lse": True}],
+    [
+        {},
+        {"causal": True},
+        {"window": (9, 2), "softcap": 3.0},
+        {"dropout_p": 0.25, "return_lse": True},
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("longest", [30, 170])
@@ -122,7 +143,9 @@ def test_random_calls(kernel_backend, data):
     torch.manual_seed(draw(0, 1000))
     kv_heads, queries, keys = draw(1, 2), draw(1, 110), draw(8, 180)
     heads = kv_heads * draw(1, 3)
-    inputs = qkv(draw(1, 2), heads, queries, keys, draw(4, 40), kv_heads=kv_heads, value_dim=draw(4, 40))
+    inputs = qkv(
+        draw(1, 2), heads, queries, keys, draw(4, 40), kv_heads=kv_heads, value_dim=draw(4, 40)
+    )
     options = everything(heads, queries, keys) | {"window": (draw(4, 150), draw(0, 150))}
     chosen = data.draw(st.sets(st.sampled_from(sorted(options))))
     # A sink's gradient sums terms of either sign and of about this size.

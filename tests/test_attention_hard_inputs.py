@@ -24,7 +24,9 @@ def as_bias(mask, low=-torch.inf):
 def test_a_row_with_nothing_visible_is_zero(backend, dtype, kind, queries, keys):
     mask = torch.rand(queries, keys) < 0.8
     mask[1] = False
-    inputs = qkv(1, 2, queries, keys, dtype=dtype) | {kind: mask if kind == "mask" else as_bias(mask)}
+    inputs = qkv(1, 2, queries, keys, dtype=dtype) | {
+        kind: mask if kind == "mask" else as_bias(mask)
+    }
     check("attention", inputs, return_lse=True)
     found = differentiate(ff.attention, inputs)
     assert not found["output"][:, :, 1].any()
@@ -55,8 +57,13 @@ def test_a_row_of_very_low_bias_is_uniform(backend, low, queries, keys):
     mask = torch.rand(queries, keys) < 0.8
     mask[1] = False
     inputs = qkv(1, 2, queries, keys) | {"bias": as_bias(mask, low).requires_grad_()}
-    found, expected = differentiate(ff.attention, inputs), differentiate(plain.attention, inputs)
-    torch.testing.assert_close(found, expected)
+    # In float64 the scores would survive the addition, so here the truth is plain fp32 math.
+    found, rounded = differentiate(ff.attention, inputs), differentiate(plain.attention, inputs)
+    exact = differentiate(plain.attention, {name: x.float() for name, x in inputs.items()})
+    assert all(
+        judge(found[name], rounded[name], exact[name], inputs["q"].dtype).share <= 1
+        for name in exact
+    )
     torch.testing.assert_close(found["output"][:, :, 1], inputs["v"].mean(2))
 
 
@@ -125,8 +132,8 @@ def test_any_strides_act_as_a_dense_copy(backend, dtype, layout, queries):
 
 def test_stride_zero(backend):
     inputs = qkv()
-    inputs["k"] = leaf(1, 1, 53, 16).expand(2, 2, 53, 16)
-    inputs["v"] = leaf(2, 2, 53, 1).expand(2, 2, 53, 16)
+    inputs["k"] = inputs["k"][:1, :1].expand(2, 2, 53, 16)
+    inputs["v"] = inputs["v"][..., :1].expand(2, 2, 53, 16)
     inputs["bias"] = leaf(37, 53).expand(2, 2, 37, 53)
     check("attention", inputs)
     out = ff.attention(**inputs)
@@ -135,14 +142,14 @@ def test_stride_zero(backend):
 
 
 def test_a_lazily_negated_input(backend):
-    q, k, v = (x.detach() for x in qkv().values())
+    q, k, v = (x.detach() for x in qkv(dtype=torch.float32).values())
     negated = torch.complex(k, v).conj().imag
     torch.testing.assert_close(ff.attention(q, k, negated), ff.attention(q, k, -v))
 
 
 @pytest.mark.parametrize("value_dim", [16, 24])
 def test_the_output_is_stored_like_the_queries(backend, value_dim):
-    q, k, v = (torch.randn(2, 9, 3, dim).transpose(1, 2) for dim in (16, 16, value_dim))
+    q, k, v = (torch.randn(2, 9, 3, dim).half().transpose(1, 2) for dim in (16, 16, value_dim))
     assert ff.attention(q, k, v).transpose(1, 2).is_contiguous()
     assert ff.attention(q.contiguous(), k, v).is_contiguous()
 
@@ -150,7 +157,11 @@ def test_the_output_is_stored_like_the_queries(backend, value_dim):
 @pytest.mark.parametrize("axis", range(6))
 def test_an_axis_of_size_zero(backend, axis):
     batch, heads, queries, keys, dim, value_dim = (0 if i == axis else 3 for i in range(6))
-    q, k, v = leaf(batch, heads, queries, dim), leaf(batch, heads, keys, dim), leaf(batch, heads, keys, value_dim)
+    q, k, v = (
+        leaf(batch, heads, queries, dim),
+        leaf(batch, heads, keys, dim),
+        leaf(batch, heads, keys, value_dim),
+    )
     out, lse = ff.attention(q, k, v, causal=True, dropout_p=0.5, return_lse=True)
     assert (out.shape, lse.shape) == ((batch, heads, queries, value_dim), (batch, heads, queries))
     assert keys or not out.any()
@@ -163,9 +174,17 @@ def test_only_the_bias_needs_a_gradient(backend):
 
 def test_only_the_lse_is_used(backend):
     inputs = qkv()
-    found = differentiate(lambda **x: ff.attention(**x, return_lse=True)[1], inputs | {"v": inputs["v"].detach()})
-    expected = differentiate(lambda **x: plain.attention(**x, return_lse=True)[1], inputs | {"v": inputs["v"].detach()})
-    torch.testing.assert_close(found, expected)
+    inputs["v"].requires_grad_(False)
+
+    def lse_of(module, inputs):
+        return differentiate(lambda **x: module.attention(**x, return_lse=True)[1], inputs)
+
+    found, rounded = lse_of(ff, inputs), lse_of(plain, inputs)
+    exact = lse_of(plain, {name: x.double() for name, x in inputs.items()})
+    assert all(
+        judge(found[name], rounded[name], exact[name], inputs["q"].dtype).share <= 1
+        for name in exact
+    )
 
 
 @pytest.mark.parametrize("offsets", [[0, 30, 10, 40], [0, 10, 20, 4000], [-50, 10, 20, 40]])
@@ -178,7 +197,7 @@ def test_bad_offsets(kernel_backend, offsets):
                 ff.varlen_attention(**bad)
         # On a GPU nothing checks them, and the kernels must stay in bounds: here, clear of NaN.
         for x in "qkv":
-            moat = torch.full((4000, 2, 16), torch.nan)
+            moat = inputs[x].new_full((4000, 2, 16), torch.nan)
             bad[x] = torch.cat((moat, inputs[x], moat))[4000:-4000]
         with mock.patch.object(ATTENTION._kernel, "_check", None):
             assert all(x.isfinite().all() for x in differentiate(ff.varlen_attention, bad).values())

@@ -24,7 +24,9 @@ SESSION = Session(torch.device("cpu"), quick=True)
 
 
 def bench(capsys, folder, *arguments):
-    code, out, error = run_cli(capsys, "bench", *arguments, "--quick", "--device=cpu", "--out", folder)
+    code, out, error = run_cli(
+        capsys, "bench", *arguments, "--quick", "--device=cpu", "--out", folder
+    )
     assert code == 0, error
     (rows,) = json.loads((folder / "results.json").read_text())["suites"].values()
     return rows[0], out
@@ -33,7 +35,10 @@ def bench(capsys, folder, *arguments):
 @pytest.mark.parametrize(
     "arguments",
     [
-        *(["attention", "--shape=2,4,20,300,8", "--kv-heads=2", f"--mask={mask}"] for mask in MASKS),
+        *(
+            ["attention", "--shape=2,4,20,300,8", "--kv-heads=2", f"--mask={mask}"]
+            for mask in MASKS
+        ),
         ["attention", "--shape=1,2,300,30,8", "--mask=causal", "--forward"],
         ["attention", "--shape=1,2,300,30,8", "--dropout=0.2"],
         ["softmax", "--shape=70,9", "--dropout=0.1"],
@@ -60,16 +65,29 @@ def test_peers_that_are_missing_refuse_or_err_are_shown_and_not_timed():
     def refusing():
         raise NotImplementedError("no | masks")
 
-    contenders = {OURS: lambda: lambda: 1.0, "wrong": lambda: lambda: 2.0, "refusing": refusing, "missing": lambda: __import__("no_such_peer")}
-    row = run_case(Case("case", "shape", lambda _: Race(contenders, error=lambda _, x: x - 1)), SESSION)
+    contenders = {
+        OURS: lambda: lambda: 1.0,
+        "wrong": lambda: lambda: 2.0,
+        "refusing": refusing,
+        "missing": lambda: __import__("no_such_peer"),
+    }
+    row = run_case(
+        Case("case", "shape", lambda _: Race(contenders, error=lambda _, x: x - 1)), SESSION
+    )
     assert "ratio" not in row
     details = tables.race_details([row])
-    assert all(reason in details for reason in ("wrong result", r"refused: no \| masks", "not installed"))
+    assert all(
+        reason in details for reason in ("wrong result", r"refused: no \| masks", "not installed")
+    )
 
 
 def test_the_fit_recovers_exponents_within_its_interval():
     noise = np.random.default_rng(0)
-    points = [{"n": n, "d": d, "t": n**2 * d * noise.lognormal(0, 0.05)} for n in (1, 2, 4, 8) for d in (1, 2, 4)]
+    points = [
+        {"n": n, "d": d, "t": n**2 * d * noise.lognormal(0, 0.05)}
+        for n in (1, 2, 4, 8)
+        for d in (1, 2, 4)
+    ]
     fit = fit_exponents(points, "t", "n", "d")
     assert 1.9 < fit["n"]["low"] < 2 < fit["n"]["high"] < 2.1
     assert 0.85 < fit["d"]["low"] < 1 < fit["d"]["high"] < 1.15
@@ -79,7 +97,10 @@ def test_the_fit_recovers_exponents_within_its_interval():
 def test_only_recurrence_needs_more_steps_for_a_longer_sequence():
     for name, (make, _, _) in layer_types.LAYERS.items():
         layer = make(64, torch.zeros(1))
-        short, long = (layer_types.sequential_operations(layer(torch.zeros(1, n, 64, requires_grad=True))) for n in (8, 18))
+        short, long = (
+            layer_types.sequential_operations(layer(torch.zeros(1, n, 64, requires_grad=True)))
+            for n in (8, 18)
+        )
         assert long - short == (20 if name == "recurrent" else 0)
 
 
@@ -87,13 +108,26 @@ def test_the_docs_page_is_what_the_committed_results_give(capsys, tmp_path):
     results = ROOT / "benchmarks" / "results" / "cpu.json"
     assert run_cli(capsys, "bench", "--report", results, "--out", tmp_path)[0] == 0
     assert (tmp_path / "benchmarks.md").read_text() == (ROOT / "docs" / "benchmarks.md").read_text()
-    assert {path.name for path in tmp_path.glob("plots/*")} == {"ratios.png", "scaling.png", "table1.png"}
+    assert {path.name for path in tmp_path.glob("plots/*")} == {
+        "ratios.png",
+        "scaling.png",
+        "table1.png",
+    }
     assert set(suites.load(results)["suites"]) == set(suites.NAMES)
     assert "1.00x" in run_cli(capsys, "bench", "--compare", results, results)[1]
 
 
 def test_the_cases_run_under_pytest_benchmark():
-    command = [sys.executable, "-m", "pytest", "-q", "benchmarks", "--benchmark-disable", "-k", "beam or narrow or (translate and tiny) or eval"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "benchmarks",
+        "--benchmark-disable",
+        "-k",
+        "beam or narrow or (translate and tiny) or eval",
+    ]
     process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert "8 passed" in process.stdout, process.stdout[-3000:]
 
@@ -102,14 +136,16 @@ def test_check_passes_and_would_report_a_failure(capsys):
     code, out, _ = run_cli(capsys, "check", "--backend=cpu")
     assert (code, out.count("| ok ")) == (0, 3 * len(check.CASES))
     assert torch.__version__.partition("+")[0] in out
-    with mock.patch("fusedformer.masked_softmax", lambda x, *_, **__: x * 0):
+    with mock.patch("fusedformer.add_layer_norm", side_effect=RuntimeError("broken")):
         code, out, _ = run_cli(capsys, "check", "--backend=cpu", "--dtype=fp32")
     assert code == 1
-    assert "FAIL" in out
+    assert "FAIL: RuntimeError: broken" in out
 
 
 def test_the_demo_runs(capsys):
-    with mock.patch.dict("fusedformer.commands.demo._CASES", {"layer_norm": ("plain, narrow",)}, clear=True):
+    with mock.patch.dict(
+        "fusedformer.commands.demo._CASES", {"layer_norm": ("plain, narrow",)}, clear=True
+    ):
         code, out, _ = run_cli(capsys, "demo", "--steps=2")
     assert code == 0
     assert "fastest peer" in out

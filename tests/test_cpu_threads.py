@@ -30,7 +30,10 @@ def test_few_heads_are_split_along_the_sequence(batch, heads, kv_heads):
     assert_right_and_repeatable("attention", inputs | {"causal": True, "dropout_p": 0.1})
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 300, 460), (1, 4, 200, 200), (3, 1, 200, 230), (1, 1, 40, 40), (3, 1, 1, 140000)])
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1, 300, 460), (1, 4, 200, 200), (3, 1, 200, 230), (1, 1, 40, 40), (3, 1, 1, 140000)],
+)
 def test_a_broadcast_bias_of_any_size(shape):
     inputs = qkv(3, 4, max(shape[2], 2), shape[3], 4, kv_heads=2)
     assert_right_and_repeatable("attention", inputs | {"bias": leaf(*shape)})
@@ -44,7 +47,9 @@ def test_packed_sequences():
 def test_rows():
     inputs = {"x": leaf(3, 301, 77), "dropout_p": 0.1}
     assert_right_and_repeatable("masked_softmax", inputs | {"causal": True})
-    assert_right_and_repeatable("add_layer_norm", inputs | {"residual": leaf(3, 301, 77), "weight": leaf(77)})
+    assert_right_and_repeatable(
+        "add_layer_norm", inputs | {"residual": leaf(3, 301, 77), "weight": leaf(77)}
+    )
 
 
 def test_calls_from_several_python_threads():

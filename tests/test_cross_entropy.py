@@ -23,28 +23,46 @@ def _several_chunks(monkeypatch):
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_against_float64(dtype, reduction, smoothing):
     target = torch.randint(301, (2, 300)).masked_fill(torch.rand(2, 300) < 0.2, 7)
-    inputs = {"hidden": leaf(2, 300, 24, dtype=dtype), "weight": leaf(301, 24, dtype=dtype, scale=0.5)}
-    options = {"target": target, "label_smoothing": smoothing, "ignore_index": 7, "reduction": reduction}
-    found, rounded = (differentiate(loss, inputs | options) for loss in (ff.linear_cross_entropy, unfused))
+    inputs = {
+        "hidden": leaf(2, 300, 24, dtype=dtype),
+        "weight": leaf(301, 24, dtype=dtype, scale=0.5),
+    }
+    options = {
+        "target": target,
+        "label_smoothing": smoothing,
+        "ignore_index": 7,
+        "reduction": reduction,
+    }
+    found, rounded = (
+        differentiate(loss, inputs | options) for loss in (ff.linear_cross_entropy, unfused)
+    )
     exact = differentiate(unfused, {name: x.double() for name, x in inputs.items()} | options)
     assert all(judge(found[name], rounded[name], exact[name], dtype).share <= 1 for name in exact)
 
 
 def test_a_hopeless_target_has_a_finite_loss():
-    loss = ff.linear_cross_entropy(torch.tensor([[1000.0]]), torch.tensor([[1.0], [-1.0]]), torch.tensor([1]))
+    loss = ff.linear_cross_entropy(
+        torch.tensor([[1000.0]]), torch.tensor([[1.0], [-1.0]]), torch.tensor([1])
+    )
     assert loss == 2000
 
 
 @pytest.mark.parametrize("rows", [0, 3])
 def test_nothing_to_score_acts_as_in_torch(rows):
     inputs = {"hidden": leaf(rows, 4), "weight": leaf(5, 4), "target": torch.full((rows,), -100)}
-    torch.testing.assert_close(differentiate(ff.linear_cross_entropy, inputs), differentiate(unfused, inputs), equal_nan=True)
+    torch.testing.assert_close(
+        differentiate(ff.linear_cross_entropy, inputs),
+        differentiate(unfused, inputs),
+        equal_nan=True,
+    )
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_higher_derivatives(reduction):
     def loss(hidden, weight):
-        return ff.linear_cross_entropy(hidden, weight, torch.tensor([1, -100, 0]), label_smoothing=0.1, reduction=reduction)
+        return ff.linear_cross_entropy(
+            hidden, weight, torch.tensor([1, -100, 0]), label_smoothing=0.1, reduction=reduction
+        )
 
     inputs = (leaf(3, 4, dtype=torch.float64), leaf(5, 4, dtype=torch.float64))
     assert torch.autograd.gradcheck(loss, inputs, check_forward_ad=True, check_batched_grad=True)

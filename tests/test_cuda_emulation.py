@@ -19,7 +19,7 @@ from csrc import build
 from fusedformer.kernels.backends import native
 from fusedformer.transformer import Packed, Transformer, TransformerConfig
 
-PROBE = [backends.EMULATION / "probe.cu"]
+PROBE = [Path(__file__).with_name("probe.cu")]
 
 
 def probe_inputs(dtype):
@@ -39,7 +39,10 @@ def run_probe(library, inputs, dtype):
 def places(lane_strides, value_strides):
     """A CuTe layout from (lane, value) to an index. Lanes have shape (4, 8), values (2, 2, ...)."""
     lanes = np.arange(32) % 4 * lane_strides[0] + np.arange(32) // 4 * lane_strides[1]
-    values = [sum((value >> bit & 1) * stride for bit, stride in enumerate(value_strides)) for value in range(1 << len(value_strides))]
+    values = [
+        sum((value >> bit & 1) * stride for bit, stride in enumerate(value_strides))
+        for value in range(1 << len(value_strides))
+    ]
     return torch.tensor(lanes[:, None] + values)
 
 
@@ -94,7 +97,7 @@ def test_the_emulation_catches(old, new, request):
     with backends.activate("cuda-emulated"):
         check("attention", inputs)
     with backends.activate("cuda-emulated", native.load_library(backends.build_once(library))):  # noqa: SIM117
-        with pytest.raises((AssertionError, RuntimeError), match="output|copies in flight"):
+        with pytest.raises((AssertionError, RuntimeError), match=r"output|copies in flight"):
             check("attention", inputs)
 
 
@@ -110,25 +113,52 @@ def test_the_shared_suite_under_address_sanitizer():
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0",
     }
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("attention", "attention_hard_inputs", "softmax", "layer_norm")]
-    command = [sys.executable, "-m", "pytest", "-q", "-s", "-x", "-p", "no:cacheprovider", "-k", "sanitised and not 2_to_the_31", *files]
+    files = [
+        Path(__file__).with_name(f"test_{name}.py")
+        for name in ("attention", "attention_hard_inputs", "softmax", "layer_norm")
+    ]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-s",
+        "-x",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "sanitised and not 2_to_the_31",
+        *files,
+    ]
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout[-2000:] + process.stderr[-3000:]
     assert int(re.search(r"(\d+) passed", process.stdout)[1]) > 150
 
 
 def test_a_model_with_bases_head_size_trains_a_step():
-    model = Transformer(TransformerConfig(vocab_size=50, layers=1, d_model=128, d_ff=64, heads=2, attention_dropout=0.1))
-    source, target = (Packed.of([torch.randint(50, (n,)).tolist() for n in lengths]) for lengths in ((9, 20), (18, 5)))
+    model = Transformer(
+        TransformerConfig(
+            vocab_size=50, layers=1, d_model=128, d_ff=64, heads=2, attention_dropout=0.1
+        )
+    )
+    source, target = (
+        Packed.of([torch.randint(50, (n,)).tolist() for n in lengths])
+        for lengths in ((9, 20), (18, 5))
+    )
 
     def step(backend):
         torch.manual_seed(0)
         with backends.activate(backend), torch.autocast("cpu", torch.bfloat16):
             loss = model.loss(source, target, target.tokens, 0.1)
-            return loss, torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(model.parameters()))])
+            return loss, torch.cat(
+                [x.flatten() for x in torch.autograd.grad(loss, list(model.parameters()))]
+            )
 
     (loss, gradient), (expected_loss, expected) = step("cuda-emulated"), step("reference")
     torch.testing.assert_close(loss, expected_loss, rtol=0.01, atol=0)
     assert (gradient - expected).norm() < 0.03 * expected.norm()
-    torch.nn.utils.vector_to_parameters(torch.nn.utils.parameters_to_vector(model.parameters()) - 1e-3 * gradient, model.parameters())
+    torch.nn.utils.vector_to_parameters(
+        torch.nn.utils.parameters_to_vector(model.parameters()) - 1e-3 * gradient,
+        model.parameters(),
+    )
     assert step("cuda-emulated")[0] < loss

@@ -22,12 +22,17 @@ def test_explain_names_the_backend_and_the_reasons():
     assert found.startswith("backend: cpu\n")
     assert torch.equal(torch.get_rng_state(), before)
     assert ff.explain("layer_norm", leaf(2, 3), (3,)).backend == "cpu"
-    assert ff.explain("linear_cross_entropy", leaf(2, 3), leaf(5, 3), torch.tensor([0, 1])).backend == "cpu"
+    assert (
+        ff.explain("linear_cross_entropy", leaf(2, 3), leaf(5, 3), torch.tensor([0, 1])).backend
+        == "cpu"
+    )
     with pytest.raises(ValueError, match="op must be"):
         ff.explain("nonsense")
 
 
-@pytest.mark.parametrize(("options", "reason"), [({"dtype": torch.float64}, "float64"), ({"dim": 513}, "up to 512")])
+@pytest.mark.parametrize(
+    ("options", "reason"), [({"dtype": torch.float64}, "float64"), ({"dim": 513}, "up to 512")]
+)
 def test_the_reference_serves_what_kernels_cannot(options, reason):
     inputs = qkv(**options)
     found = ff.explain(ff.attention, **inputs)
@@ -107,7 +112,9 @@ def test_bad_attention_arguments(backend, message):
 
 
 BAD_CALLS = {
-    "cu_seqlens_q must hold": lambda: ff.varlen_attention(**packed([2], [2]) | {"cu_seqlens_q": torch.tensor([0, 2])}),
+    "cu_seqlens_q must hold": lambda: ff.varlen_attention(
+        **packed([2], [2]) | {"cu_seqlens_q": torch.tensor([0, 2])}
+    ),
     "cu_seqlens_k has 3": lambda: ff.varlen_attention(**packed([2], [1, 1])),
     "max_seqlen_k": lambda: ff.varlen_attention(**packed([2], [2]) | {"max_seqlen_k": -1}),
     "mask has shape": lambda: ff.masked_softmax(leaf(2, 3), leaf(2, 2, 3)),

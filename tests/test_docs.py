@@ -11,7 +11,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests" / "data" / "run-v1", tmp_path / "runs" / "multi30k")
     monkeypatch.chdir(tmp_path)

@@ -11,7 +11,11 @@ def dropped_by_each_op(p, rows=8, width=96):
     """Each op's dropout pattern for the next seed, as (rows, width) with True where kept."""
     half = {"dtype": torch.float16}
     zeros, state = torch.zeros(rows, width, **half), torch.initial_seed()
-    q, k, v = zeros[None, None, :, :4], torch.zeros(1, 1, width, 4, **half), torch.eye(width, **half)
+    q, k, v = (
+        zeros[None, None, :, :4],
+        torch.zeros(1, 1, width, 4, **half),
+        torch.eye(width, **half),
+    )
     for op in (
         lambda: ff.attention(q, k, v[None, None], dropout_p=p)[0, 0],
         lambda: ff.masked_softmax(zeros, dropout_p=p),
@@ -24,7 +28,12 @@ def dropped_by_each_op(p, rows=8, width=96):
 def test_philox_gives_the_published_answer():
     """The vector for an all-zero counter and key at seven rounds, from Random123."""
     zero = torch.tensor(0)
-    assert [int(word) for word in philox(zero, [zero] * 4)] == [0x5F6FB709, 0x0D893F64, 0x4F121F81, 0x4F730A48]
+    assert [int(word) for word in philox(zero, [zero] * 4)] == [
+        0x5F6FB709,
+        0x0D893F64,
+        0x4F121F81,
+        0x4F730A48,
+    ]
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -73,7 +82,10 @@ def test_checkpointing_replays_the_mask(backend, reentrant):
             x = ff.masked_softmax(ff.attention(q, k, v, dropout_p=0.3), dropout_p=0.3)
             return ff.add_layer_norm(x, q, dropout_p=0.3)
 
-    inputs, d_out = list(qkv(1, dtype=torch.float16).values()), leaf(1, 2, 37, 16, dtype=torch.float16)
+    inputs, d_out = (
+        list(qkv(1, dtype=torch.float16).values()),
+        leaf(1, 2, 37, 16, dtype=torch.float16),
+    )
     torch.manual_seed(1)
     expected = torch.autograd.grad(block(*inputs), inputs, d_out)
     torch.manual_seed(1)

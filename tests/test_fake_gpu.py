@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from backends import GPU
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from triton.runtime.interpreter import InterpretedFunction
 
 import fusedformer as ff
@@ -19,6 +19,12 @@ from fusedformer.kernels.ops import registry
 
 pytestmark = pytest.mark.skipif(GPU, reason="a real GPU runs the real thing")
 H100 = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
+
+
+def index_by_ops(x, index):
+    """The two forms of index that the ops use: a plane, and a new last axis."""
+    assert isinstance(index, int) or index == (slice(None), None)
+    return x.select(0, index) if isinstance(index, int) else x.unsqueeze(1)
 
 
 @pytest.fixture
@@ -32,15 +38,22 @@ def launched():
         inspect.signature(kernel.fn).bind(*arguments)
         names.append(kernel.fn.__name__)
 
-    library = SimpleNamespace(**{name: lambda *_, name=name: names.append(name) for name in native.KERNEL_NAMES})
+    library = SimpleNamespace(
+        **{name: lambda *_, name=name: names.append(name) for name in native.KERNEL_NAMES}
+    )
     with (
         mock.patch("torch.cuda.get_device_properties", return_value=H100),
         mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
         mock.patch.object(InterpretedFunction, "run", triton_launch),
-        mock.patch.object(launch, "_on_device", lambda like: nullcontext()),
+        mock.patch.object(launch, "_on_device", return_value=nullcontext()),
         mock.patch.dict(vars(BACKENDS["cuda"]), library=library),
         mock.patch.object(cuda, "_BUILT", True),
         mock.patch.object(registry, "_needs_dispatcher", return_value=False),
+        # These two methods ask the driver for the device before they reach the fake mode.
+        mock.patch.object(
+            FakeTensor, "copy_", lambda x, y: torch.ops.aten.copy_(x, y), create=True
+        ),
+        mock.patch.object(FakeTensor, "__getitem__", index_by_ops, create=True),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         yield names
@@ -56,15 +69,21 @@ def forward_and_backward(op, arguments):
     rules = []
 
     def record(self, backend, call):
-        context = SimpleNamespace(needs_input_grad=[x is not None and x.is_floating_point() for x in call[: self._inputs]])
+        context = SimpleNamespace(
+            needs_input_grad=[x is not None and x.is_floating_point() for x in call[: self._inputs]]
+        )
         context.save_for_backward = lambda *saved: setattr(context, "saved_tensors", saved)
         context.set_materialize_grads = context.mark_non_differentiable = lambda *_: None
-        outputs = self.function.forward(context, call, backend)
-        rules.append(lambda: self.function.backward(context, outputs[0], *[None] * (len(outputs) - 1)))
+        with torch.no_grad():
+            outputs = self.function.forward(context, call, backend)
+        rules.append(
+            lambda: self.function.backward(context, outputs[0], *[None] * (len(outputs) - 1))
+        )
         return outputs
 
-    with mock.patch.object(registry.Differentiable, "__call__", record), torch.no_grad():
+    with mock.patch.object(registry.Differentiable, "__call__", record):
         result = getattr(ff, op)(**arguments)
+    with torch.no_grad():
         return result, rules[0]()
 
 
@@ -73,7 +92,8 @@ def forward_and_backward(op, arguments):
 def test_every_launcher_runs(launched, backend_name, case):
     op, make = CASES[case]
     arguments = {
-        name: fake(*x.shape, dtype=x.dtype) if torch.is_tensor(x) else x for name, x in make(fake).items()
+        name: fake(*x.shape, dtype=x.dtype).requires_grad_(name == "x") if torch.is_tensor(x) else x
+        for name, x in make(fake).items()
     }
     with ff.use_backend(backend_name):
         _, gradients = forward_and_backward(op, arguments)
@@ -84,7 +104,10 @@ def test_every_launcher_runs(launched, backend_name, case):
 
 def test_triton_is_the_default_and_cuda_says_what_it_declines(launched):
     assert ff.explain(ff.attention, *[fake(1, 2, 8, 64)] * 3).backend == "triton"
-    for x, reason in ((fake(1, 2, 8, 64, dtype=torch.float32), "float16 only"), (fake(1, 2, 8, 256), "up to 128")):
+    for x, reason in (
+        (fake(1, 2, 8, 64, dtype=torch.float32), "float16 only"),
+        (fake(1, 2, 8, 256), "up to 128"),
+    ):
         assert reason in ff.explain(ff.attention, x, x, x).declined["cuda"]
 
 

@@ -28,7 +28,9 @@ def all_ops(q, k, v, dropout_p=0.0):
 def test_each_wrapper_matches_its_emulation_lane_by_lane(dtype):
     inputs = probe_inputs(dtype)
     emulated = run_probe(backends.emulated_library("probe_emulated", PROBE), inputs, dtype)
-    assert torch.equal(run_probe(build.cuda_library("probe", PROBE), inputs.cuda(), dtype), emulated)
+    assert torch.equal(
+        run_probe(build.cuda_library("probe", PROBE), inputs.cuda(), dtype), emulated
+    )
 
 
 def test_a_side_stream(gpu_backend):
@@ -39,7 +41,10 @@ def test_a_side_stream(gpu_backend):
         # A kernel on another stream would run before these inputs are filled.
         late = {name: torch.zeros_like(x) for name, x in inputs.items()}
         torch.cuda._sleep(200_000_000)
-        found = differentiate(all_ops, {name: x.copy_(inputs[name].detach()).requires_grad_() for name, x in late.items()})
+        found = differentiate(
+            all_ops,
+            {name: x.copy_(inputs[name].detach()).requires_grad_() for name, x in late.items()},
+        )
     torch.cuda.synchronize()
     torch.testing.assert_close(found, expected)
 

@@ -13,20 +13,39 @@ transformers = pytest.importorskip("transformers")
 huggingface.register()
 
 TEXTS = ["A man in a red shirt is riding his bicycle down a long street.", "Two dogs play."]
-SMALL = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
+SMALL = {
+    "vocab_size": 99,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "pad_token_id": 0,
+}
 GROUPED = SMALL | {"num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.3}
 RANDOM_MODELS = {
     "llama": GROUPED,
-    "gemma2": GROUPED | {"sliding_window": 5, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
+    "gemma2": GROUPED
+    | {"sliding_window": 5, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
     "gpt_oss": GROUPED | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
-    "t5": {"vocab_size": 99, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
+    "t5": {
+        "vocab_size": 99,
+        "d_model": 32,
+        "d_kv": 8,
+        "d_ff": 48,
+        "num_layers": 2,
+        "num_heads": 4,
+        "decoder_start_token_id": 0,
+    },
 }
 
 
 def random_pair(kind, **sizes):
     auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
     config = transformers.AutoConfig.for_model(kind, **sizes or RANDOM_MODELS[kind])
-    ours, eager = (auto.from_config(copy.deepcopy(config), attn_implementation=name).eval() for name in ("fusedformer", "eager"))
+    ours, eager = (
+        auto.from_config(copy.deepcopy(config), attn_implementation=name).eval()
+        for name in ("fusedformer", "eager")
+    )
     ours.load_state_dict(eager.state_dict())
     return ours, eager
 
@@ -53,13 +72,25 @@ def test_random_models_match_in_logits_and_gradients(kind, padded):
 def test_generation_with_either_cache(cache_kind, padding):
     tokens = torch.randint(3, 99, (2, 8))
     mask = (torch.arange(8) >= torch.tensor([[0], [padding]])).long()
-    options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": cache_kind, "disable_compile": True}
-    assert torch.equal(*(model.generate(tokens, attention_mask=mask, **options) for model in random_pair("llama")))
+    options = {
+        "max_new_tokens": 6,
+        "do_sample": False,
+        "cache_implementation": cache_kind,
+        "disable_compile": True,
+    }
+    assert torch.equal(
+        *(model.generate(tokens, attention_mask=mask, **options) for model in random_pair("llama"))
+    )
 
 
 def test_a_model_that_has_its_own_attention_stays_right():
     tokens = torch.randint(1, 99, (2, 9))
-    torch.testing.assert_close(*(model(tokens).logits for model in random_pair("bloom", vocab_size=99, hidden_size=32, n_head=4)))
+    torch.testing.assert_close(
+        *(
+            model(tokens).logits
+            for model in random_pair("bloom", vocab_size=99, hidden_size=32, n_head=4)
+        )
+    )
 
 
 def test_an_argument_that_is_not_implemented_raises():
@@ -67,7 +98,9 @@ def test_an_argument_that_is_not_implemented_raises():
     with pytest.raises(NotImplementedError, match="head_mask"):
         huggingface.attention_forward(torch.nn.Module(), x, x, x, None, head_mask=torch.ones(2))
     with pytest.raises(NotImplementedError, match="cu_seq_lens_q"):
-        huggingface.attention_forward(torch.nn.Module(), x, x, x, None, cu_seq_lens_q=torch.tensor([0, 1, 4]))
+        huggingface.attention_forward(
+            torch.nn.Module(), x, x, x, None, cu_seq_lens_q=torch.tensor([0, 1, 4])
+        )
 
 
 @cache
@@ -75,7 +108,9 @@ def hub_is_reachable():
     import huggingface_hub
 
     try:
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url("distilbert/distilgpt2", "config.json"), timeout=10)
+        huggingface_hub.get_hf_file_metadata(
+            huggingface_hub.hf_hub_url("distilbert/distilgpt2", "config.json"), timeout=10
+        )
     except Exception:
         return False
     return True
@@ -84,7 +119,12 @@ def hub_is_reachable():
 def pretrained_pair(auto, name):
     if not hub_is_reachable():
         pytest.skip("offline")
-    return [getattr(transformers, auto).from_pretrained(name, attn_implementation=kind, dtype=torch.float32) for kind in ("fusedformer", "eager")]
+    return [
+        getattr(transformers, auto).from_pretrained(
+            name, attn_implementation=kind, dtype=torch.float32
+        )
+        for kind in ("fusedformer", "eager")
+    ]
 
 
 def assert_same_outputs(models, inputs, real=...):
@@ -95,11 +135,15 @@ def assert_same_outputs(models, inputs, real=...):
 
 
 def assert_same_text(models, inputs):
-    assert torch.equal(*(model.generate(**inputs, max_new_tokens=10, do_sample=False) for model in models))
+    assert torch.equal(
+        *(model.generate(**inputs, max_new_tokens=10, do_sample=False) for model in models)
+    )
 
 
 def tokenised(name, texts=TEXTS, **options):
-    return transformers.AutoTokenizer.from_pretrained(name, **options)(texts, padding=True, return_tensors="pt")
+    return transformers.AutoTokenizer.from_pretrained(name, **options)(
+        texts, padding=True, return_tensors="pt"
+    )
 
 
 def test_bert():
@@ -126,7 +170,10 @@ def test_t5():
 def test_whisper():
     models = pretrained_pair("AutoModelForSpeechSeq2Seq", "openai/whisper-tiny")
     real = torch.arange(3000) < torch.tensor([[3000], [900]])
-    inputs = {"input_features": torch.randn(2, 80, 3000) * 0.3 * real[:, None], "attention_mask": real.long()}
+    inputs = {
+        "input_features": torch.randn(2, 80, 3000) * 0.3 * real[:, None],
+        "attention_mask": real.long(),
+    }
     assert_same_outputs(models, inputs | {"decoder_input_ids": torch.randint(1000, (2, 5))})
     assert_same_text(models, inputs | {"language": "en"})
 

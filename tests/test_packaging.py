@@ -18,18 +18,35 @@ assert main(["check", "--backend=cpu", "--dtype=fp32"]) == 0
 
 def test_a_wheel_from_the_sdist(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    unwanted = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "results", "runs", "wheels")
+    unwanted = shutil.ignore_patterns(
+        ".*", "build", "*.so", "*.egg-info", "results", "runs", "wheels"
+    )
     shutil.copytree(ROOT, source, symlinks=True, ignore=unwanted)
     # Without nvcc and optimisation, because only the packaging is in question here.
     (tmp_path / "c++").write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
     (tmp_path / "c++").chmod(0o755)
-    environment = os.environ | {"NVCC": "none", "CXX": str(tmp_path / "c++"), "PYTHONPATH": str(site)}
+    environment = os.environ | {
+        "NVCC": "none",
+        "CXX": str(tmp_path / "c++"),
+        "PYTHONPATH": str(site),
+    }
 
     def run(*arguments, cwd=tmp_path):
         subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, check=True)
 
     run("-c", "from setuptools import build_meta; build_meta.build_sdist('..')", cwd=source)
     (sdist,) = tmp_path.glob("*.tar.gz")
-    run("-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", f"--target={site}", sdist)
+    run(
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--no-cache-dir",
+        f"--target={site}",
+        sdist,
+    )
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "fusedformer"}
     run("-c", SCRIPT, site)

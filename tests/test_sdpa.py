@@ -11,8 +11,19 @@ import fusedformer as ff
 from fusedformer.benchmarks.accuracy import differentiate, judge
 
 
+@pytest.fixture(autouse=True)
+def _math_in_the_same_dtype():
+    """The tolerance rule compares with that. By default the math backend widens to fp32."""
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    yield
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
+
+
 def assert_matches_math(shapes, dtype=torch.float16, their_mask=None, **options):
-    inputs = {name: leaf(*shape, dtype=dtype) for name, shape in zip(("query", "key", "value"), shapes, strict=True)}
+    inputs = {
+        name: leaf(*shape, dtype=dtype)
+        for name, shape in zip(("query", "key", "value"), shapes, strict=True)
+    }
     found = differentiate(ff.scaled_dot_product_attention, inputs | options)
     if their_mask is not None:
         options |= {"attn_mask": their_mask, "is_causal": False}
@@ -46,7 +57,9 @@ def test_any_batch_axes(backend, shapes):
 
 @pytest.mark.parametrize(("key_heads", "value_heads"), [(2, 2), (1, 1), (2, 3)])
 def test_grouped_heads(backend, key_heads, value_heads):
-    assert_matches_math([(1, 6, 5, 8), (1, key_heads, 7, 8), (1, value_heads, 7, 8)], enable_gqa=True)
+    assert_matches_math(
+        [(1, 6, 5, 8), (1, key_heads, 7, 8), (1, value_heads, 7, 8)], enable_gqa=True
+    )
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(5, 9), (9, 5)])
@@ -56,12 +69,16 @@ def test_both_causal_alignments(backend, queries, keys):
     ones, mask = torch.ones(queries, keys, dtype=torch.bool), torch.rand(queries, keys) < 0.8
     assert_matches_math(shapes, their_mask=ones.tril() & mask, attn_mask=mask, is_causal=True)
     assert_matches_math(shapes, their_mask=ones.tril(), attn_mask=causal_upper_left(queries, keys))
-    assert_matches_math(shapes, their_mask=ones.tril(keys - queries), attn_mask=causal_lower_right(queries, keys))
+    assert_matches_math(
+        shapes, their_mask=ones.tril(keys - queries), attn_mask=causal_lower_right(queries, keys)
+    )
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (5, 7)])
 def test_float64_takes_an_fp32_mask(shape):
-    assert_matches_math([(2, 5, 8), (2, 7, 8), (2, 7, 8)], torch.float64, attn_mask=torch.randn(shape))
+    assert_matches_math(
+        [(2, 5, 8), (2, 7, 8), (2, 7, 8)], torch.float64, attn_mask=torch.randn(shape)
+    )
 
 
 @pytest.mark.parametrize(
@@ -83,7 +100,11 @@ def test_float64_takes_an_fp32_mask(shape):
     ids=lambda changes: ",".join(changes),
 )
 def test_errors_have_torchs_type_and_name_the_argument(changes):
-    inputs = {"query": torch.zeros(2, 4, 5, 8), "key": torch.zeros(2, 4, 7, 8), "value": torch.zeros(2, 4, 7, 8)}
+    inputs = {
+        "query": torch.zeros(2, 4, 5, 8),
+        "key": torch.zeros(2, 4, 7, 8),
+        "value": torch.zeros(2, 4, 7, 8),
+    }
     with sdpa_kernel(SDPBackend.MATH), pytest.raises((RuntimeError, TypeError)) as theirs:
         F.scaled_dot_product_attention(**inputs | changes)
     with pytest.raises(theirs.type, match=next(iter(changes))):

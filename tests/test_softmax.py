@@ -50,7 +50,9 @@ def test_rows_with_nothing_visible_are_zero(backend, dtype):
     mask = torch.arange(40)[:, None] >= 31
     for options in ({"causal": True}, {"mask": mask}, {"mask": mask.float().log()}):
         check("masked_softmax", {"x": x}, **options)
-        assert not any(y[:31].any() for y in differentiate(ff.masked_softmax, {"x": x} | options).values())
+        assert not any(
+            y[:31].any() for y in differentiate(ff.masked_softmax, {"x": x} | options).values()
+        )
 
 
 @pytest.mark.parametrize("low", [torch.finfo(torch.float32).min, -1e9])

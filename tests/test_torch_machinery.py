@@ -16,7 +16,9 @@ from fusedformer.benchmarks.accuracy import differentiate
 
 def block(q, k, v, bias, weight, dropout_p=0.0, ops=ff):
     dropout = {"dropout_p": dropout_p} if dropout_p else {}
-    out, lse = ops.attention(q, k, v, bias=bias, causal=True, sinks=weight[:2], return_lse=True, **dropout)
+    out, lse = ops.attention(
+        q, k, v, bias=bias, causal=True, sinks=weight[:2], return_lse=True, **dropout
+    )
     x = ops.masked_softmax(out + lse[..., None], weight, scale=2.0, **dropout)
     x, total = ops.add_layer_norm(x, q, weight, weight, return_sum=True, **dropout)
     return ops.layer_norm(x * total, (q.shape[-1],), weight)
@@ -55,7 +57,12 @@ def test_opcheck_passes_for_every_op():
     assert len({op for op, _ in calls}) == 7
     for op, args in calls:
         differentiable = op.name().endswith("forward")
-        copies = [x.detach().requires_grad_(differentiable and x.is_floating_point()) if torch.is_tensor(x) else x for x in args]
+        copies = [
+            x.detach().requires_grad_(differentiable and x.is_floating_point())
+            if torch.is_tensor(x)
+            else x
+            for x in args
+        ]
         torch.library.opcheck(op, copies)
 
 
@@ -63,7 +70,9 @@ def test_compile_with_dynamic_lengths_and_dropout():
     def function(*inputs):
         return block(*inputs, dropout_p=0.2)
 
-    compiled = torch.compile(function, fullgraph=True, dynamic=True, options={"fallback_random": True})
+    compiled = torch.compile(
+        function, fullgraph=True, dynamic=True, options={"fallback_random": True}
+    )
     for index, length in enumerate((11, 17, 60)):
         inputs, results = block_inputs(length), []
         for run in (compiled, function):
@@ -99,7 +108,11 @@ def test_compile_the_other_entry_points():
 
 def test_compile_follows_use_backend():
     graphs = []
-    compiled = torch.compile(ff.masked_softmax, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    compiled = torch.compile(
+        ff.masked_softmax,
+        fullgraph=True,
+        backend=lambda graph, _: graphs.append(graph.code) or graph,
+    )
     compiled(torch.zeros(3))
     with ff.use_backend("reference"):
         compiled(torch.zeros(3))
@@ -110,10 +123,14 @@ def test_compile_follows_use_backend():
 def test_export_with_a_dynamic_length(strict):
     class Model(torch.nn.Module):
         def forward(self, x):
-            return ff.layer_norm(ff.masked_softmax(ff.scaled_dot_product_attention(x, x, x, is_causal=True)), (8,))
+            return ff.layer_norm(
+                ff.masked_softmax(ff.scaled_dot_product_attention(x, x, x, is_causal=True)), (8,)
+            )
 
     shapes = ({2: torch.export.Dim("length", min=2)},)
-    program = torch.export.export(Model(), (torch.randn(2, 3, 5, 8),), dynamic_shapes=shapes, strict=strict)
+    program = torch.export.export(
+        Model(), (torch.randn(2, 3, 5, 8),), dynamic_shapes=shapes, strict=strict
+    )
     assert "fusedformer.attention_forward" in str(program.graph)
     file = io.BytesIO()
     torch.export.save(program, file)
@@ -135,7 +152,9 @@ def test_double_backward_through_dropout_and_shared_inputs():
 
     def second_derivatives():
         torch.manual_seed(0)
-        firsts = gradients(lambda x, w: block(x, x, x, None, w, 0.2), (x, weight), create_graph=True)[1:]
+        firsts = gradients(
+            lambda x, w: block(x, x, x, None, w, 0.2), (x, weight), create_graph=True
+        )[1:]
         return torch.autograd.grad(sum(first.square().mean() for first in firsts), (x, weight))
 
     found = second_derivatives()
@@ -152,18 +171,27 @@ def test_torch_func():
             return function(q, *inputs[1:])
 
         per_example = torch.func.vmap(torch.func.grad(lambda q: of_q(q)[..., 0].sum()))
-        return torch.func.jvp(function, inputs, tangents), torch.func.vmap(of_q)(stacked), per_example(stacked)
+        return (
+            torch.func.jvp(function, inputs, tangents),
+            torch.func.vmap(of_q)(stacked),
+            per_example(stacked),
+        )
 
     assert_close(transformed(block), transformed(plain_block))
     with forward_ad.dual_level():
-        tangent = forward_ad.unpack_dual(block(*map(forward_ad.make_dual, inputs, tangents))).tangent
+        tangent = forward_ad.unpack_dual(
+            block(*map(forward_ad.make_dual, inputs, tangents))
+        ).tangent
     assert_close(tangent, transformed(plain_block)[0][1])
 
 
 def test_batched_gradients():
     inputs = block_inputs()
     d_outs = torch.randn(3, *inputs[0].shape)
-    found, expected = (torch.autograd.grad(f(*inputs), inputs, d_outs, is_grads_batched=True) for f in (block, plain_block))
+    found, expected = (
+        torch.autograd.grad(f(*inputs), inputs, d_outs, is_grads_batched=True)
+        for f in (block, plain_block)
+    )
     assert_close(found, expected)
 
 
@@ -181,7 +209,10 @@ def test_autocast_gives_torchs_dtypes():
     with torch.autocast("cpu"):
         for y in (x, x.bfloat16(), x.double()):
             pairs = [
-                (ff.scaled_dot_product_attention(y, y, y, x[0, 0, :, :5]), F.scaled_dot_product_attention(y, y, y)),
+                (
+                    ff.scaled_dot_product_attention(y, y, y, x[0, 0, :, :5]),
+                    F.scaled_dot_product_attention(y, y, y),
+                ),
                 (ff.masked_softmax(y), y.softmax(-1)),
                 (ff.layer_norm(y, (8,)), F.layer_norm(y, (8,))),
             ]

@@ -46,7 +46,10 @@ def assert_identical(folder, other):
 
 
 def log_of(folder):
-    return [{key: value for key, value in record.items() if key != "seconds"} for record in RunFolder(folder).read_log()]
+    return [
+        {key: value for key, value in record.items() if key != "seconds"}
+        for record in RunFolder(folder).read_log()
+    ]
 
 
 def test_stopping_and_resuming_changes_nothing(text, tmp_path):
@@ -85,12 +88,21 @@ def test_a_crash_before_any_write_is_survived(text, tmp_path):
         assert log_of(folder) == log_of(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name
+)
 def test_signals(text, tmp_path, threads, number):
     threads(1)
     run = RunFolder(tmp_path / "run")
-    command = [sys.executable, "-m", "fusedformer", *train_arguments(text, run.path, max_steps=3000)]
-    with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stderr=subprocess.DEVNULL) as process:
+    command = [
+        sys.executable,
+        "-m",
+        "fusedformer",
+        *train_arguments(text, run.path, max_steps=3000),
+    ]
+    with subprocess.Popen(
+        command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stderr=subprocess.DEVNULL
+    ) as process:
         while len(run.read_log()) < 3 and process.poll() is None:
             time.sleep(0.01)
         with pytest.raises(InputError, match="another process"):
@@ -124,7 +136,9 @@ def test_a_loss_that_is_not_finite_keeps_the_last_checkpoint(text, tmp_path):
     train(text, run.path, max_steps=2, **SMALL)
     before, real_loss = run.checkpoint.read_bytes(), Transformer.loss
     with (
-        mock.patch.object(Transformer, "loss", lambda *arguments: real_loss(*arguments) * torch.nan),
+        mock.patch.object(
+            Transformer, "loss", lambda *arguments: real_loss(*arguments) * torch.nan
+        ),
         pytest.raises(TrainingError, match="finite"),
     ):
         train(text, run.path, resume=True, max_steps=9)
@@ -138,7 +152,9 @@ def test_nothing_is_overwritten_and_differences_are_named(text, tmp_path):
     with pytest.raises(InputError, match="not empty"):
         train(text, tmp_path, resume=True, max_steps=1)
     other = write_text(tmp_path, name="other", seed=1)
-    with pytest.raises(InputError, match=r"d_ff is 9, but was 64; \S+other.digits holds other text"):
+    with pytest.raises(
+        InputError, match=r"d_ff is 9, but was 64; \S+other.digits holds other text"
+    ):
         train((text[0], other[1]), tmp_path / "run", resume=True, d_ff=9)
 
 
@@ -157,7 +173,9 @@ def test_early_stopping_keeps_the_best_model(text, tmp_path):
     with mock.patch("fusedformer.transformer.training.validate", side_effect=scores):
         assert train(text, tmp_path / "run", valid=text, **settings).progress.step == 8
     train(text, tmp_path / "best", max_steps=4, **settings)
-    torch.testing.assert_close(state_of(tmp_path / "run")[1], state_of(tmp_path / "best")[1], rtol=0, atol=0)
+    torch.testing.assert_close(
+        state_of(tmp_path / "run")[1], state_of(tmp_path / "best")[1], rtol=0, atol=0
+    )
 
 
 def moments_of(folder):
@@ -169,16 +187,41 @@ def test_accumulation_and_two_processes_match_one(text, tmp_path):
     settings = {"max_steps": 4, "dropout": 0.0, "clip_norm": 0.0, "learning_rate": 1e-4}
     train(text, tmp_path / "one", **SMALL | settings)
     train(text, tmp_path / "accumulated", micro_batch_tokens=50, **SMALL | settings)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--standalone", "--local-addr=127.0.0.1"]
-    arguments = train_arguments(text, tmp_path / "two", "--device=cpu", micro_batch_tokens=50, **settings)
-    subprocess.run([*torchrun, "-m", "fusedformer", *arguments], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    arguments = train_arguments(
+        text, tmp_path / "two", "--device=cpu", micro_batch_tokens=50, **settings
+    )
+    subprocess.run(
+        [*torchrun, "-m", "fusedformer", *arguments],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        check=True,
+    )
     for other in ("accumulated", "two"):
-        torch.testing.assert_close(moments_of(tmp_path / other), moments_of(tmp_path / "one"), rtol=1e-3, atol=1e-6)
+        torch.testing.assert_close(
+            moments_of(tmp_path / other), moments_of(tmp_path / "one"), rtol=1e-3, atol=1e-6
+        )
         assert log_of(tmp_path / other)[-1] == pytest.approx(log_of(tmp_path / "one")[-1])
 
 
 def test_bf16_and_learned_positions_train(text, tmp_path):
-    train(text, tmp_path / "run", max_steps=12, precision="bf16", positions="learned", norm="pre", max_length=20, **SMALL)
+    train(
+        text,
+        tmp_path / "run",
+        max_steps=12,
+        precision="bf16",
+        positions="learned",
+        norm="pre",
+        max_length=20,
+        **SMALL,
+    )
     log = log_of(tmp_path / "run")
     assert log[-1]["loss"] < log[0]["loss"]
     assert Translator.load(tmp_path / "run").translate("one " * 50)

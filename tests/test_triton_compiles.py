@@ -30,16 +30,23 @@ def compile_for(chip, cases):
 def test_main_hopper_kernels_use_wgmma_and_do_not_spill():
     for launch in compile_for("sm_90", MAIN_CASES):
         assert launch["spilled"] == 0, launch
-        assert launch["kernel"] == "summary_kernel" or {"HGMMA", "LDGSTS"} <= set(launch["instructions"]), launch
+        assert launch["kernel"] == "summary_kernel" or {"HGMMA", "LDGSTS"} <= set(
+            launch["instructions"]
+        ), launch
 
 
 def test_every_other_path_compiles_for_hopper():
-    assert compile_for("sm_90", [case for case in CASES if case not in MAIN_CASES and "lengths" not in case])
+    assert compile_for(
+        "sm_90", [case for case in CASES if case not in MAIN_CASES and "lengths" not in case]
+    )
 
 
 def test_new_lengths_compile_nothing_new():
     launches = compile_for("sm_90", ["first lengths", "later lengths"])
-    first, later = ({x["hash"] for x in launches if x["case"] == case} for case in ("first lengths", "later lengths"))
+    first, later = (
+        {x["hash"] for x in launches if x["case"] == case}
+        for case in ("first lengths", "later lengths")
+    )
     assert later <= first
 
 
@@ -49,6 +56,8 @@ def test_other_chips_get_a_configuration_that_fits(chip):
 
 
 def test_a_tiling_that_is_too_large_shrinks_until_it_fits(tmp_path, monkeypatch):
-    (tmp_path / "table.json").write_text(json.dumps({"sm_86": {"forward 16-bit 128 plain": [128, 128, 128, 8, 3]}}))
+    (tmp_path / "table.json").write_text(
+        json.dumps({"sm_86": {"forward 16-bit 128 plain": [128, 128, 128, 8, 3]}})
+    )
     monkeypatch.setenv("FUSEDFORMER_TILINGS", str(tmp_path / "table.json"))
     assert compile_for("sm_86", ["decoding"])[0]["stages"] == 2

@@ -56,7 +56,9 @@ DOCUMENT = torch.arange(LENGTH) // TILE % 2
     ids=["dense", "causal", "window", "padding", "dense mask", "holes", "-inf bias", "finite bias"],
 )
 def test_only_visible_tiles_are_multiplied(options, visible_tiles):
-    assert count_products(ff.attention, qkv(1, 1, LENGTH, LENGTH) | options) == expected_products(visible_tiles)
+    assert count_products(ff.attention, qkv(1, 1, LENGTH, LENGTH) | options) == expected_products(
+        visible_tiles
+    )
 
 
 def test_packed_sequences_pay_for_no_padding():

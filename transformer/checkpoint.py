@@ -35,14 +35,19 @@ def save_checkpoint(
     save_tensors(run.checkpoint, tensors, asdict(progress))
 
 
-def load_checkpoint(run: RunFolder, model: Transformer, optimiser: torch.optim.Optimizer) -> Progress:
+def load_checkpoint(
+    run: RunFolder, model: Transformer, optimiser: torch.optim.Optimizer
+) -> Progress:
     if not run.checkpoint.exists():
         return Progress()
     tensors, notes = load_tensors(run.checkpoint)
     model.load_state_dict({name: tensors[f"model/{name}"] for name in model.state_dict()})
     if notes["step"]:
         state = {
-            index: {kind: tensors[f"{kind}/{name}"].clone() for kind in ("step", "exp_avg", "exp_avg_sq")}
+            index: {
+                kind: tensors[f"{kind}/{name}"].clone()
+                for kind in ("step", "exp_avg", "exp_avg_sq")
+            }
             for index, (name, _) in enumerate(model.named_parameters())
         }
         optimiser.load_state_dict(optimiser.state_dict() | {"state": state})

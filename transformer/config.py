@@ -7,7 +7,9 @@ from typing import Any, Self
 from fusedformer.transformer.errors import InputError
 
 
-def setting(default: Any, help: str, low: float = 1, high: float = math.inf, choices: tuple = ()) -> Any:
+def setting(
+    default: Any, help: str, low: float = 1, high: float = math.inf, choices: tuple = ()
+) -> Any:
     """A field that is also a command-line option and a key of the TOML file."""
     return field(default=default, metadata={"help": help, "range": (low, high), "choices": choices})
 
@@ -82,10 +84,14 @@ class Recipe(Settings):
     batch_tokens: int = setting(25000, "tokens per step on the longer side, over all processes")
     micro_batch_tokens: int = setting(8192, "tokens per pass; a larger step accumulates gradients")
     warmup_steps: int = setting(4000, "steps until the learning rate peaks")
-    learning_rate: float = setting(0.0, "the peak; 0 is the paper's (d_model * warmup_steps)^-0.5", 0)
+    learning_rate: float = setting(
+        0.0, "the peak; 0 is the paper's (d_model * warmup_steps)^-0.5", 0
+    )
     label_smoothing: float = setting(0.1, "share of the target spread over all tokens", 0, 1)
     clip_norm: float = setting(0.0, "largest gradient norm; 0 is no clipping", 0)
-    precision: str = setting("auto", "auto is bf16 on a GPU that has it", choices=("auto", "fp32", "bf16"))
+    precision: str = setting(
+        "auto", "auto is bf16 on a GPU that has it", choices=("auto", "fp32", "bf16")
+    )
     seed: int = setting(0, "seeds the weights, the order of the data and dropout", 0, 2**63)
     checkpoint_every: int = setting(1500, "steps between checkpoints")
     average: int = setting(5, "checkpoints averaged into the model, from the last fifth of the run")

@@ -32,7 +32,9 @@ class Corpus:
         return stem.with_suffix(".offsets").exists() and stem.with_suffix(".tokens").exists()
 
     @staticmethod
-    def write(stem: Path, text: ParallelText, tokenizer: Tokenizer, max_length: int) -> Counter[str]:
+    def write(
+        stem: Path, text: ParallelText, tokenizer: Tokenizer, max_length: int
+    ) -> Counter[str]:
         """Counts the pairs by their `fate`."""
         counts: Counter[str] = Counter()
         pairs, total = text.pairs(), 0

@@ -31,14 +31,21 @@ class Transformer(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
-        self.embedding = nn.Parameter(torch.randn(config.vocab_size, config.d_model) * config.d_model**-0.5)
+        self.embedding = nn.Parameter(
+            torch.randn(config.vocab_size, config.d_model) * config.d_model**-0.5
+        )
         self.learned_positions = None
         if config.positions == "learned":
-            self.learned_positions = nn.Parameter(torch.randn(config.max_length, config.d_model) * 0.5)
+            self.learned_positions = nn.Parameter(
+                torch.randn(config.max_length, config.d_model) * 0.5
+            )
         self.encoder = nn.ModuleList(EncoderLayer(config) for _ in range(config.layers))
         self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
         first_norm: Any = ff.LayerNorm if config.norm == "pre" else nn.Identity
-        self.encoder_norm, self.decoder_norm = first_norm(config.d_model), first_norm(config.d_model)
+        self.encoder_norm, self.decoder_norm = (
+            first_norm(config.d_model),
+            first_norm(config.d_model),
+        )
         for name, module in self.named_modules():
             if isinstance(module, nn.Linear):
                 # Residual branches start small, which keeps a post-norm stack stable at high rates.
@@ -54,7 +61,9 @@ class Transformer(nn.Module):
         logits = self.logits(self.features(source, target, weights))
         return logits if weights is None else (logits, weights)
 
-    def loss(self, source: Packed, target: Packed, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    def loss(
+        self, source: Packed, target: Packed, labels: Tensor, label_smoothing: float = 0.0
+    ) -> Tensor:
         """The cross-entropy summed over the tokens, without holding all the logits."""
         features = self.features(source, target)
         return ff.linear_cross_entropy(
@@ -64,7 +73,9 @@ class Transformer(nn.Module):
     def logits(self, features: Tensor) -> Tensor:
         return F.linear(features, self.embedding)
 
-    def features(self, source: Packed, target: Packed, weights: AttentionWeights | None = None) -> Tensor:
+    def features(
+        self, source: Packed, target: Packed, weights: AttentionWeights | None = None
+    ) -> Tensor:
         encoder, decoder, cross = weights or (None, None, None)
         attend = self._attend(target, target, True, decoder)
         return self.decode(
@@ -94,13 +105,17 @@ class Transformer(nn.Module):
         decoder: Any = self.decoder
         return [layer.cross.kv.split(stream[0]) for layer in decoder]
 
-    def decode(self, x: Tensor, attends: Sequence[Attend], memory: Memory, attend_source: Attend) -> Tensor:
+    def decode(
+        self, x: Tensor, attends: Sequence[Attend], memory: Memory, attend_source: Attend
+    ) -> Tensor:
         stream: Stream = (self.decoder_norm(x), x)
         for layer, attend, keys_and_values in zip(self.decoder, attends, memory, strict=True):
             stream = layer(stream, attend, keys_and_values, attend_source)
         return stream[0]
 
-    def _attend(self, queries: Packed, keys: Packed, causal: bool, weights: list[Tensor] | None) -> Attend:
+    def _attend(
+        self, queries: Packed, keys: Packed, causal: bool, weights: list[Tensor] | None
+    ) -> Attend:
         dropout_p = self.config.attention_dropout if self.training else 0.0
 
         def fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

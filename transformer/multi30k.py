@@ -44,7 +44,9 @@ def download(folder: Path) -> None:
             if hashlib.sha256(path.read_bytes()).hexdigest() != expected:
                 raise InputError(f"{path} is not Multi30k's {name}; move it away to fetch that")
             continue
-        url = f"{os.environ.get(URL_VARIABLE, URL)}/{name.replace('test2016', 'test_2016_flickr')}.gz"
+        url = (
+            f"{os.environ.get(URL_VARIABLE, URL)}/{name.replace('test2016', 'test_2016_flickr')}.gz"
+        )
         try:
             with urllib.request.urlopen(url, timeout=60) as reply, gzip.open(reply) as file:
                 text = file.read(_LARGEST_BYTES)

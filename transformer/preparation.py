@@ -63,7 +63,10 @@ def prepare(
 
 def _check_usable(texts: dict[str, ParallelText], tokenizer: Tokenizer, max_length: int) -> None:
     for text in texts.values():
-        if not any(fate(*tokenizer.encode(pair), max_length) == "kept" for pair in text.pairs()):
+        if not any(
+            fate(source, target, max_length) == "kept"
+            for source, target in map(tokenizer.encode, text.pairs())
+        ):
             raise InputError(
                 f"every pair of {text.source} and {text.target} has an empty side or more than "
                 f"max_length ({max_length}) tokens"

@@ -90,7 +90,12 @@ class _Objective(nn.Module):
 
 class Trainer:
     def __init__(
-        self, run: RunFolder, valid: ParallelText | None, limits: Limits, device: torch.device, team: Team
+        self,
+        run: RunFolder,
+        valid: ParallelText | None,
+        limits: Limits,
+        device: torch.device,
+        team: Team,
     ) -> None:
         self.run, self.valid, self.limits, self.device, self.team = run, valid, limits, device, team
         config = run.read_config()
@@ -111,7 +116,9 @@ class Trainer:
     def train(self) -> Outcome:
         progress, recipe, team = self.progress, self.recipe, self.team
         total = self.limits.max_steps if self.limits.max_steps >= 0 else None
-        bar = tqdm(total=total, initial=progress.step, unit="step", disable=None if team.leads else True)
+        bar = tqdm(
+            total=total, initial=progress.step, unit="step", disable=None if team.leads else True
+        )
         with deferred_signals() as signals, bar:
             if team.leads:
                 self.run.cut_log(progress.step)
@@ -125,7 +132,9 @@ class Trainer:
                 bar.update()
                 # 1 is a limit, and anything greater a signal.
                 stop = team.largest(max([self._limit_reached(), *signals]))
-                score = bool(self.valid) and (stop == 1 or progress.step % recipe.validate_every == 0)
+                score = bool(self.valid) and (
+                    stop == 1 or progress.step % recipe.validate_every == 0
+                )
                 save = bool(stop) or score or progress.step % recipe.checkpoint_every == 0
                 log = bool(stop) or score or progress.step % recipe.log_every == 0
                 if save or log:
@@ -142,10 +151,14 @@ class Trainer:
         progress.step += 1
         # Data and dropout follow from the step alone, so a resumed run needs no generator's state.
         pairs = next_pairs(self.corpus, progress.pairs, recipe.batch_tokens, recipe.seed, team.size)
-        torch.manual_seed(np.random.SeedSequence([recipe.seed, progress.step, team.rank]).generate_state(1)[0])
+        torch.manual_seed(
+            np.random.SeedSequence([recipe.seed, progress.step, team.rank]).generate_state(1)[0]
+        )
         tokens = int(self.corpus.lengths(pairs)[:, 1].sum())
 
-        pieces = list(in_pieces(self.corpus, pairs[team.rank :: team.size], recipe.micro_batch_tokens))
+        pieces = list(
+            in_pieces(self.corpus, pairs[team.rank :: team.size], recipe.micro_batch_tokens)
+        )
         for piece in pieces:
             local = team.size > 1 and piece is not pieces[-1]
             with self.objective.no_sync() if local else nullcontext():
@@ -157,7 +170,9 @@ class Trainer:
 
         if recipe.clip_norm:
             nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip_norm, foreach=True)
-        self.optimiser.param_groups[0]["lr"] = learning_rate(progress.step, recipe, self.model.config.d_model)
+        self.optimiser.param_groups[0]["lr"] = learning_rate(
+            progress.step, recipe, self.model.config.d_model
+        )
         self.optimiser.step()
         self.optimiser.zero_grad()
         progress.pairs += len(pairs)
@@ -230,10 +245,14 @@ class Trainer:
             "seconds": progress.seconds,
         }
         self.run.append_log(record | scores)
-        status = f"loss {loss:.3f}, {progress.target_tokens / progress.seconds:,.0f} target tokens/s"
+        status = (
+            f"loss {loss:.3f}, {progress.target_tokens / progress.seconds:,.0f} target tokens/s"
+        )
         bar.set_postfix_str(status, refresh=False)
         if scores:
-            status += f", validation loss {scores['valid_loss']:.3f} and BLEU {scores['valid_bleu']:.2f}"
+            status += (
+                f", validation loss {scores['valid_loss']:.3f} and BLEU {scores['valid_bleu']:.2f}"
+            )
         if scores or bar.disable:
             bar.write(f"step {progress.step}: {status}", sys.stderr)
 
@@ -243,6 +262,8 @@ class Trainer:
             weights = load_tensors(self.run.best)[0]
         else:
             # After a crash, the model on disk may be ahead of the checkpoint.
-            weights = checkpoint.averaged(self.run, self.model, self.progress.step, self.recipe.average)
+            weights = checkpoint.averaged(
+                self.run, self.model, self.progress.step, self.recipe.average
+            )
         save_tensors(self.run.model, weights)
         plot_run(self.run.read_log(), self.run.curve)

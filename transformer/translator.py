@@ -40,7 +40,7 @@ class Translator:
         config = TransformerConfig(**run.read_config()["model"])
         if not run.model.exists():
             raise InputError(f"{run.path} has no {run.model.name}")
-        # Every weight is about to be replaced, so its random start must not use up the caller's draws.
+        # The random start is about to be replaced, and must not use up the caller's draws.
         with torch.random.fork_rng([]):
             model = Transformer(config)
         try:
@@ -53,7 +53,7 @@ class Translator:
         return cls(model.to(choose_device(device)), tokenizer)
 
     @overload
-    def translate(self, text: str, **options: Any) -> str: ...  # type: ignore[overload-overlap]
+    def translate(self, text: str, **options: Any) -> str: ...
     @overload
     def translate(self, text: Iterable[str], **options: Any) -> list[str]: ...
     def translate(self, text: str | Iterable[str], **options: Any) -> str | list[str]:
@@ -81,7 +81,9 @@ class Translator:
         """Every layer's and head's "encoder", "decoder" or "cross" weights for one translation."""
         parts = self._cut(self.tokenizer.encode([sentence])[0])
         if len(parts) != 1:
-            raise InputError(f"the sentence must have 1 to {self.model.config.max_length - 1} tokens")
+            raise InputError(
+                f"the sentence must have 1 to {self.model.config.max_length - 1} tokens"
+            )
         source, target = parts[0], [*self._search(parts, Search(**options))[0][0].tokens, END]
         read = [BEGIN, *target[:-1]]
         axes = {"encoder": (source, source), "decoder": (target, read), "cross": (target, source)}
@@ -100,7 +102,9 @@ class Translator:
         found: list[list[Hypothesis]] = [[] for _ in sources]
         for batch in _similar_lengths(sources, search.batch_size):
             packed = Packed.of([sources[index] for index in batch], self.model.embedding.device)
-            for index, hypotheses in zip(batch, beam_search(self.model, packed, search), strict=True):
+            for index, hypotheses in zip(
+                batch, beam_search(self.model, packed, search), strict=True
+            ):
                 if not hypotheses:
                     raise InputError("the model's scores are not finite; its weights are damaged")
                 found[index] = hypotheses

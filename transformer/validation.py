@@ -15,7 +15,9 @@ _MOST_TRANSLATED = 3000
 
 
 @torch.inference_mode()
-def validate(translator: Translator, corpus: Corpus, text: ParallelText, tokens: int) -> dict[str, float]:
+def validate(
+    translator: Translator, corpus: Corpus, text: ParallelText, tokens: int
+) -> dict[str, float]:
     """The loss has no label smoothing, and the translations are greedy."""
     from sacrebleu.metrics import BLEU
 

@@ -12,15 +12,25 @@
 namespace ff {
 
 template <class T>
-FF_INLINE constexpr T lesser(T a, T b) { return b < a ? b : a; }
+FF_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
 template <class T>
-FF_INLINE constexpr T greater(T a, T b) { return a < b ? b : a; }
+FF_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
 template <class T>
-FF_INLINE constexpr T clamped(T x, T low, T high) { return lesser(greater(x, low), high); }
+FF_INLINE constexpr T clamped(T x, T low, T high) {
+  return lesser(greater(x, low), high);
+}
 template <class T, class U>
-FF_INLINE constexpr T ceil_div(T x, U step) { return (x + step - 1) / step; }
+FF_INLINE constexpr T ceil_div(T x, U step) {
+  return (x + step - 1) / step;
+}
 template <class T, class U>
-FF_INLINE constexpr T round_up(T x, U step) { return ceil_div(x, step) * step; }
+FF_INLINE constexpr T round_up(T x, U step) {
+  return ceil_div(x, step) * step;
+}
 
 enum class DType : int { kFloat32, kBFloat16, kFloat16, kBool };
 
@@ -40,7 +50,9 @@ struct Matrix {
     return {data + offset * size_of(dtype), row_stride, column_stride, dtype};
   }
   template <class T>
-  FF_INLINE T* row(int64_t index) const { return reinterpret_cast<T*>(data) + index * row_stride; }
+  FF_INLINE T* row(int64_t index) const {
+    return reinterpret_cast<T*>(data) + index * row_stride;
+  }
 };
 
 // A (batch, head, row, column) tensor. An axis that is missing or of size 1 has stride 0, which
@@ -132,7 +144,8 @@ struct LayerNormGradients {
   Matrix sum, weight, d_out, d_sum_out;
   Matrix d_sum, d_x;  // d_x is absent when it would equal d_sum
   const RowMoments* moments;
-  float* partials;  // (parts, 2, width): shares of the weight's and the bias's gradient; may be null
+  float*
+      partials;  // (parts, 2, width): shares of the weight's and the bias's gradient; may be null
   int64_t rows;
   int width, parts;
   Dropout dropout;

@@ -24,7 +24,9 @@ struct Diagonals {
   FF_INLINE Span keys_of_any(Span rows) const {
     return {greater(rows.begin + lower, 0), lesser(rows.end + upper, keys)};
   }
-  FF_INLINE Span keys_of_all(Span rows) const { return keys_of_any({rows.end - 1, rows.begin + 1}); }
+  FF_INLINE Span keys_of_all(Span rows) const {
+    return keys_of_any({rows.end - 1, rows.begin + 1});
+  }
   FF_INLINE Span queries_of_any(Span columns) const {
     return {greater(columns.begin - upper, 0), lesser(columns.end - lower, queries)};
   }

@@ -17,14 +17,17 @@ struct KeyGradients {
   void write(const Problem& problem, const AttentionGradients& gradients, Span keys) const {
     const Attention& call = problem.call;
     const float one = 1.f;
-    unpack(d_k.from(keys.begin), keys.size(), call.dim, &call.scale, 0, problem.rows_of(gradients.d_k, keys));
-    unpack(d_v.from(keys.begin), keys.size(), call.value_dim, &one, 0, problem.rows_of(gradients.d_v, keys));
+    unpack(d_k.from(keys.begin), keys.size(), call.dim, &call.scale, 0,
+           problem.rows_of(gradients.d_k, keys));
+    unpack(d_v.from(keys.begin), keys.size(), call.value_dim, &one, 0,
+           problem.rows_of(gradients.d_v, keys));
   }
 };
 
 class Backward {
  public:
-  Backward(const Problem& problem, const AttentionGradients& gradients, KeyGradients sums, Scratch& scratch)
+  Backward(const Problem& problem, const AttentionGradients& gradients, KeyGradients sums,
+           Scratch& scratch)
       : problem_(problem),
         call_(problem.call),
         gradients_(gradients),
@@ -105,7 +108,9 @@ class Backward {
     const Span keys = visit.keys;
     const int rows = tile.rows(), width = keys.size();
     const Panel queries = queries_.from(tile.slot), d_outs = d_outs_.from(tile.slot);
-    if (one_block_) problem_.ahead.queue(problem_.rows_of(gradients_.d_q, tile.head, tile), tile.queries.size(), call_.dim);
+    if (one_block_)
+      problem_.ahead.queue(problem_.rows_of(gradients_.d_q, tile.head, tile), tile.queries.size(),
+                           call_.dim);
     if (gradients_.d_bias) problem_.prefetch_scores(gradients_.d_bias, tile, keys);
     keys_.products(queries, rows, keys, weights_);
     problem_.make_logits(tile, visit, weights_, slopes_);
@@ -118,20 +123,24 @@ class Backward {
     });
     for (int r = 0; r < rows && call_.softcap; ++r)
       for (int column = 0; column < width; column += kLanes)
-        store(d_logits_.row(r) + column, load(d_logits_.row(r) + column) * load(slopes_.row(r) + column));
+        store(d_logits_.row(r) + column,
+              load(d_logits_.row(r) + column) * load(slopes_.row(r) + column));
 
     // Sums are zeroed only as they are reached, and not at all where a product can overwrite them.
     const bool fresh = keys.begin >= cleared_;
     clear_sums_up_to(fresh ? keys.begin : keys.end);
     cleared_ = greater(cleared_, keys.end);
     const Into into = fresh ? Into::kOverwrite : Into::kAdd;
-    gemm(transposed(weights_), d_outs, width, call_.value_dim, rows, sums_.d_v.from(keys.begin), into, problem_.ahead);
-    gemm(transposed(d_logits_), queries, width, call_.dim, rows, sums_.d_k.from(keys.begin), into, problem_.ahead);
+    gemm(transposed(weights_), d_outs, width, call_.value_dim, rows, sums_.d_v.from(keys.begin),
+         into, problem_.ahead);
+    gemm(transposed(d_logits_), queries, width, call_.dim, rows, sums_.d_k.from(keys.begin), into,
+         problem_.ahead);
     gemm(plain(d_logits_), keys_.rows(keys), rows, call_.dim, width, d_queries_.from(tile.slot),
          first ? Into::kOverwrite : Into::kAdd, problem_.ahead);
   }
 
-  // Turns logits into the weights that met the values, and those weights' gradients into the logits'.
+  // Turns logits into the weights that met the values, and those weights' gradients into the
+  // logits'.
   template <bool kDropout>
   void differentiate(int first_row, int rows, int64_t id, Span keys) const {
     const int width = keys.size();
@@ -139,8 +148,10 @@ class Backward {
     for (int r = 0; r < rows; ++r) {
       float *weights = weights_.row(first_row + r), *d_logits = d_logits_.row(first_row + r);
       const float shift = call_.row_max[id + r], inverse_sum = call_.inverse_sum[id + r];
-      const float* multipliers = kDropout ? draw_multipliers(call_.dropout, id + r, keys, buffer) : nullptr;
-      const auto kept = [&](Floats x, int column) FF_LAMBDA { return kDropout ? x * load(multipliers + column) : x; };
+      const float* multipliers =
+          kDropout ? draw_multipliers(call_.dropout, id + r, keys, buffer) : nullptr;
+      const auto kept = [&](Floats x, int column)
+                            FF_LAMBDA { return kDropout ? x * load(multipliers + column) : x; };
       const auto sweep = [&](float delta, auto probability_at) FF_LAMBDA {
         for (int column = 0; column < width; column += kLanes) {
           const Floats probability = probability_at(column);
@@ -170,7 +181,8 @@ class Backward {
   void add_to_bias(const Tile& tile, int head, Panel d_logits, Span keys) const {
     const Matrix target = problem_.rows_of(gradients_.d_bias, head, tile).from(0, keys.begin);
     int rows = tile.queries.size();
-    // Rows that share a target are added up first: one long chain of additions would lose precision.
+    // Rows that share a target are added up first: one long chain of additions would lose
+    // precision.
     float shared[kKeyBlock];
     if (target.row_stride == 0) {
       zero({shared, 0}, 1, keys.size());
@@ -227,7 +239,8 @@ class Driver {
         bias_copies_(plan_.copies_bias ? (plan_.teams * plan_.splits - 1) * bias_size_ : 0) {}
 
   void run() {
-    if (plan_.splits == 1) parallel_for(plan_.teams, threads_, [&](int64_t team) { run_alone(team); });
+    if (plan_.splits == 1)
+      parallel_for(plan_.teams, threads_, [&](int64_t team) { run_alone(team); });
     for (int64_t round = 0; round < plan_.rounds && plan_.splits > 1; ++round) run_split(round);
     float* d_bias = gradients_.d_bias.row<float>(0);
     for (size_t start = 0; start < bias_copies_.size(); start += bias_size_)
@@ -266,14 +279,17 @@ class Driver {
         sums.emplace_back(scratch, call_, problems.back().sequence.keys);
       }
     }
-    parallel_for(problems.size(), threads_, [&](int64_t member) { run_member(problems[member], member, sums[member]); });
+    parallel_for(problems.size(), threads_,
+                 [&](int64_t member) { run_member(problems[member], member, sums[member]); });
     parallel_for(problems.size(), threads_, [&](int64_t member) {
       const Share share(problems[member].sequence.keys, member % splits, splits);
       const Span keys{int(share.begin), int(share.end)};
       const KeyGradients* team = &sums[member - member % splits];
       for (int split = 1; split < splits; ++split) {
-        add_scaled(team[split].d_k.from(keys.begin), keys.size(), call_.dim, 1.f, team->d_k.from(keys.begin));
-        add_scaled(team[split].d_v.from(keys.begin), keys.size(), call_.value_dim, 1.f, team->d_v.from(keys.begin));
+        add_scaled(team[split].d_k.from(keys.begin), keys.size(), call_.dim, 1.f,
+                   team->d_k.from(keys.begin));
+        add_scaled(team[split].d_v.from(keys.begin), keys.size(), call_.value_dim, 1.f,
+                   team->d_v.from(keys.begin));
       }
       team->write(problems[member], gradients_, keys);
     });

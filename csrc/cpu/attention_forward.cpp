@@ -31,7 +31,8 @@ struct Running {
   FF_INLINE void rescale(int r, int value_dim, float factor) const {
     sums[r] *= factor;
     float* row = values.row(r);
-    for (int column = 0; column < value_dim; column += kLanes) store(row + column, load(row + column) * factor);
+    for (int column = 0; column < value_dim; column += kLanes)
+      store(row + column, load(row + column) * factor);
   }
 
   void absorb(const Running& other, int rows, int value_dim) const {
@@ -72,7 +73,8 @@ class Forward {
           step(tile, visit, running.from(tile.slot), first);
         });
     for (const Tile& tile : chunk)
-      if (!started[&tile - chunk.tiles]) zero(running.values.from(tile.slot), tile.rows(), call_.value_dim);
+      if (!started[&tile - chunk.tiles])
+        zero(running.values.from(tile.slot), tile.rows(), call_.value_dim);
   }
 
  private:
@@ -93,7 +95,8 @@ class Forward {
       for (int r = 0; r < rows; r += kLanes) store(factors + r, exp_nonpositive(load(factors + r)));
       for (int r = 0; r < rows; ++r) running.rescale(r, call_.value_dim, factors[r]);
     }
-    for (int r = 0; r < rows; ++r) running.sums[r] += lane_sum(exponentiate(scores_.row(r), width, shifts[r], [](int) {}));
+    for (int r = 0; r < rows; ++r)
+      running.sums[r] += lane_sum(exponentiate(scores_.row(r), width, shifts[r], [](int) {}));
     if (call_.dropout) drop(tile, visit.keys);
     gemm(plain(scores_), values_.rows(visit.keys), rows, call_.value_dim, width, running.values,
          first ? Into::kOverwrite : Into::kAdd, problem_.ahead);
@@ -136,14 +139,17 @@ void finish(const Problem& problem, const Chunk& chunk, const Running& running) 
         call.row_max[id + r] = shift_for(rows.maxima[r]);
         call.inverse_sum[id + r] = inverse_or_zero(rows.sums[r]);
       }
-      for (int r = 0; r < count && call.lse; ++r) call.lse[id + r] = call.row_max[id + r] + std::log(rows.sums[r]);
-      unpack(rows.values, count, call.value_dim, call.inverse_sum + id, 1, problem.rows_of(call.out, head, tile));
+      for (int r = 0; r < count && call.lse; ++r)
+        call.lse[id + r] = call.row_max[id + r] + std::log(rows.sums[r]);
+      unpack(rows.values, count, call.value_dim, call.inverse_sum + id, 1,
+             problem.rows_of(call.out, head, tile));
     });
   }
 }
 
 void attend_whole(const Problem& problem) {
-  problem.prefetch_successor({&problem.call.k, &problem.call.v}, {&problem.call.q, &problem.call.out});
+  problem.prefetch_successor({&problem.call.k, &problem.call.v},
+                             {&problem.call.q, &problem.call.out});
   Scratch scratch;
   Forward forward(problem, scratch);
   const Running running(scratch, problem.most_chunk_rows(), problem.call.value_dim);
@@ -165,16 +171,19 @@ void attend_in_parts(const Attention& call, const MaskSummary& summary, int part
     const Span visible = problem.sequence.keys_of_any({0, problem.sequence.queries});
     const int skipped = visible.begin / kKeyBlock;
     const Share blocks(greater(ceil_div(visible.end, kKeyBlock) - skipped, 0), task % parts, parts);
-    const Span range{int(skipped + blocks.begin) * kKeyBlock, int(skipped + blocks.end) * kKeyBlock};
+    const Span range{int(skipped + blocks.begin) * kKeyBlock,
+                     int(skipped + blocks.end) * kKeyBlock};
     Scratch scratch;
     Forward forward(problem, scratch);
-    problem.for_each_chunk([&](const Chunk& chunk) { forward.attend(chunk, range, partial.from(task * rows)); });
+    problem.for_each_chunk(
+        [&](const Chunk& chunk) { forward.attend(chunk, range, partial.from(task * rows)); });
   });
   parallel_for(problems, threads, [&](int64_t index) {
     const Problem problem(call, summary, index, 0, 1);
     const Running merged = partial.from(index * parts * rows);
     problem.for_each_chunk([&](const Chunk& chunk) {
-      for (int part = 1; part < parts; ++part) merged.absorb(merged.from(part * rows), chunk.rows, call.value_dim);
+      for (int part = 1; part < parts; ++part)
+        merged.absorb(merged.from(part * rows), chunk.rows, call.value_dim);
       finish(problem, chunk, merged);
     });
   });
@@ -192,7 +201,8 @@ void attention_forward(const Attention& call, Launch launch) {
   const int parts = one_chunk ? pieces_for(busy_problems(call), threads, call.keys / kKeyBlock) : 1;
   if (parts > 1) return attend_in_parts(call, summary, parts, threads);
 
-  const int splits = pieces_for(busy_problems(call), threads, ceil_div(call.max_queries, kQueryTile));
+  const int splits =
+      pieces_for(busy_problems(call), threads, ceil_div(call.max_queries, kQueryTile));
   parallel_for(problems * splits, threads, [&](int64_t task) {
     [[maybe_unused]] const FlushSubnormals flush;
     attend_whole(Problem(call, summary, task / splits, task % splits, splits));

@@ -88,7 +88,9 @@ class Problem {
       for (int t = share.begin; t < share.end; ++t) {
         const int head = t % head_blocks_ * tile_heads_;
         const int query = (split_ + t / head_blocks_ * splits_) * kQueryTile;
-        const Tile tile{kv_head * group + head, lesser(tile_heads_, group - head), chunk.rows,
+        const Tile tile{kv_head * group + head,
+                        lesser(tile_heads_, group - head),
+                        chunk.rows,
                         {query, lesser(query + kQueryTile, sequence.queries)}};
         chunk.tiles[chunk.count++] = tile;
         chunk.rows += tile.rows();
@@ -109,17 +111,20 @@ class Problem {
       for (int t = 0; t < chunk.count; ++t) {
         visits[t] = visit(chunk.tiles[t], range.within({block, block + kKeyBlock}));
         const Span keys = visits[t].keys;
-        if (!keys.empty()) needed = {lesser(needed.begin, keys.begin), greater(needed.end, keys.end)};
+        if (!keys.empty())
+          needed = {lesser(needed.begin, keys.begin), greater(needed.end, keys.end)};
       }
       if (needed.empty()) continue;
       prepare(needed);
       if (needed.end == block + kKeyBlock) {
         const Span next = range.within({needed.end, needed.end + kKeyBlock});
-        for (const View* view : {&call.k, &call.v}) ahead.queue(rows_of(*view, next), next.size(), view->width);
+        for (const View* view : {&call.k, &call.v})
+          ahead.queue(rows_of(*view, next), next.size(), view->width);
       }
       for (int t = 0; t < chunk.count; ++t) {
         if (visits[t].keys.empty()) continue;
-        if (visits[t].flags & kNeedsBias) prefetch_scores(call.bias, chunk.tiles[t], visits[t].keys);
+        if (visits[t].flags & kNeedsBias)
+          prefetch_scores(call.bias, chunk.tiles[t], visits[t].keys);
         compute(chunk.tiles[t], visits[t]);
       }
     }
@@ -136,7 +141,8 @@ class Problem {
   }
 
   void prefetch_scores(const View& view, const Tile& tile, Span keys) const {
-    ahead.queue(rows_of(view, tile.head, tile).from(0, keys.begin), tile.queries.size(), keys.size());
+    ahead.queue(rows_of(view, tile.head, tile).from(0, keys.begin), tile.queries.size(),
+                keys.size());
   }
 
   void pack_tile(const View& view, const Tile& tile, int width, Panel target) const {
@@ -150,7 +156,8 @@ class Problem {
   void make_logits(const Tile& tile, Visit visit, Panel scores, Panel slopes = {}) const {
     const int width = visit.keys.size(), queries = tile.queries.size();
     if (call.softcap) cap(scores, tile.rows(), width, slopes);
-    const bool interior = width % kLanes == 0 && sequence.keys_of_all(tile.queries).covers(visit.keys);
+    const bool interior =
+        width % kLanes == 0 && sequence.keys_of_all(tile.queries).covers(visit.keys);
     tile.for_each_head([&](int head, int row) FF_LAMBDA {
       const Panel rows = scores.from(row);
       if (visit.flags & kNeedsBias)
@@ -160,7 +167,8 @@ class Problem {
       if (interior) return;
       for (int r = 0; r < queries; ++r) {
         const Span keys = sequence.keys_of(tile.queries.begin + r).within(visit.keys);
-        hide_outside(rows.row(r), width, {keys.begin - visit.keys.begin, keys.end - visit.keys.begin});
+        hide_outside(rows.row(r), width,
+                     {keys.begin - visit.keys.begin, keys.end - visit.keys.begin});
       }
     });
   }
@@ -234,7 +242,9 @@ class KeyBlock {
 
   void products(Panel left, int count, Span keys, Panel result) const {
     if (by_dots_) dot_rows(left, rows(keys), count, keys.size(), width_, scale_, result, ahead_);
-    else gemm(plain(left), columns_.from(0, keys.begin - first_), count, keys.size(), width_, result, Into::kOverwrite, ahead_);
+    else
+      gemm(plain(left), columns_.from(0, keys.begin - first_), count, keys.size(), width_, result,
+           Into::kOverwrite, ahead_);
   }
 
  private:

@@ -24,7 +24,8 @@ class BackwardPlan {
     else if (over_batch) teams = over_heads ? 1 : call.kv_heads;
     else teams = over_heads ? call.batch : problems_;
     rounds = ceil_div(problems_, teams);
-    const int most_splits = over_queries && !copies_bias ? 1 : ceil_div(call.max_queries, kQueryTile);
+    const int most_splits =
+        over_queries && !copies_bias ? 1 : ceil_div(call.max_queries, kQueryTile);
     splits = pieces_for(lesser(teams, busy_problems(call)), threads, most_splits);
   }
 

@@ -26,7 +26,8 @@ struct VectorProduct {
 FF_INLINE Ints split_draws(Counters words) {
 #if defined(FF_AVX2) || defined(FF_AVX512)
   // In pshufb's control, a byte with its top bit set selects zero.
-  const Bits control = from_lanes<Bits>([](int i) { return 0x80800100u + 0x202u * (i % 4 / 2 * 4 + i % 2); });
+  const Bits control =
+      from_lanes<Bits>([](int i) { return 0x80800100u + 0x202u * (i % 4 / 2 * 4 + i % 2); });
   return Ints(FF_X86(shuffle_epi8)(Packed(words), Packed(control)));
 #else
   return Ints((words & 0xffffu) | (words & 0xffff0000u) << 16);
@@ -39,7 +40,8 @@ constexpr int kDrawnColumns = greater(kDropoutGroup, 4 * kLanes);
 constexpr int64_t multiplier_floats(int64_t width) { return width + 2 * kDrawnColumns; }
 
 // Returns the multiplier, 0 or the gain, of each column of the span, starting with the first.
-FF_INLINE const float* draw_multipliers(const Dropout& dropout, int64_t row, Span columns, float* buffer) {
+FF_INLINE const float* draw_multipliers(const Dropout& dropout, int64_t row, Span columns,
+                                        float* buffer) {
   constexpr int kCounters = kLanes / 2, kPiece = lesser(kLanes, 8);
   const uint64_t seed = *dropout.seed;
   const Ints threshold = Ints{} + dropout.threshold;

@@ -26,8 +26,8 @@ FF_INLINE Bits zero_extend(Narrow x) {
 // Each lane must fit 16 bits.
 FF_INLINE Shorts to_shorts(Bits x) {
 #ifdef FF_AVX2
-  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(Packed(x)),
-                                 _mm256_extracti128_si256(Packed(x), 1)));
+  return Shorts(
+      _mm_packus_epi32(_mm256_castsi256_si128(Packed(x)), _mm256_extracti128_si256(Packed(x), 1)));
 #else
   return __builtin_convertvector(x, Shorts);
 #endif
@@ -75,7 +75,9 @@ struct Float16 {
     const Bits subnormal = Bits(Floats(size) + .5f) - Bits(splat(.5f));
     const Bits normal = (size - kRebias + 0xfffu + (size >> 13 & 1u)) >> 13;
     const Bits beyond = 0x7c00u | (Bits(x != x) & 0x200u);
-    const Bits half = Floats(size) < 0x1p-14f ? subnormal : Floats(size) < 0x1p16f ? normal : beyond;
+    const Bits half = Floats(size) < 0x1p-14f  ? subnormal
+                      : Floats(size) < 0x1p16f ? normal
+                                               : beyond;
     return to_shorts(half | (Bits(x) ^ size) >> 16);
   }
 #endif
@@ -126,7 +128,8 @@ class Row {
   template <class Count>
   FF_INLINE auto read(int column, Count count) const {
     if (dense()) {
-      if constexpr (std::is_same_v<Count, Whole>) return Element::widen(load<Vector>(data_ + column));
+      if constexpr (std::is_same_v<Count, Whole>)
+        return Element::widen(load<Vector>(data_ + column));
 #if defined(FF_AVX2)
       else if constexpr (std::is_same_v<Scalar, float>)
         return Floats(_mm256_maskload_ps(data_ + column, Packed(lane_index() < count)));

@@ -14,7 +14,8 @@ FF_INLINE void micro_gemm(Factor a, Panel b, int depth, Panel c, Into into) {
     unrolled<Vectors>([&](auto v) FF_LAMBDA { right[v] = load(b.data + v * kLanes); });
     unrolled<Rows>([&](auto r) FF_LAMBDA {
       const Floats left = splat(a.data[r * a.row_stride]);
-      unrolled<Vectors>([&](auto v) FF_LAMBDA { sums[r][v] = multiply_add(left, right[v], sums[r][v]); });
+      unrolled<Vectors>([&](auto v)
+                            FF_LAMBDA { sums[r][v] = multiply_add(left, right[v], sums[r][v]); });
     });
   }
   unrolled<Rows>([&](auto r) FF_LAMBDA {
@@ -41,7 +42,8 @@ __attribute__((noinline)) void gemm_strips(Factor a, Panel b, int strips, int ve
     for (int strip = 0; strip < strips; ++strip) {
       const Factor rows{a.data + strip * Rows * a.row_stride, a.row_stride, a.depth_stride};
       // A lone strip reads b straight from memory, and must ask for as much as it uses.
-      ahead.issue(depth * Vectors * (strips == 1 && Rows < kMicroRows ? 4 * kLanes : kPrefetchBytesPerStep));
+      ahead.issue(depth * Vectors *
+                  (strips == 1 && Rows < kMicroRows ? 4 * kLanes : kPrefetchBytesPerStep));
       micro_gemm<Rows, Vectors>(rows, b, depth, c.from(strip * Rows), into);
     }
     b.data += Vectors * kLanes;
@@ -67,7 +69,8 @@ FF_INLINE void micro_dots(Panel a, const float* const (&b)[4], int depth, float 
 
 }  // namespace
 
-void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into, Prefetcher& ahead) {
+void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into,
+          Prefetcher& ahead) {
   const int vectors = ceil_div(width, kLanes);
   const auto run = [&](int height, int strips) FF_LAMBDA {
     if (!strips) return;
@@ -89,7 +92,8 @@ void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into,
   }
 }
 
-void dot_rows(Panel a, Panel b, int rows, int width, int depth, float scale, Panel c, Prefetcher& ahead) {
+void dot_rows(Panel a, Panel b, int rows, int width, int depth, float scale, Panel c,
+              Prefetcher& ahead) {
   for (int first = 0; first < round_up(width, kLanes); first += 4) {
     // Lanes past the end repeat the last row; whoever uses them hides them.
     const float* four[4];

@@ -22,6 +22,7 @@ enum class Into : bool { kOverwrite, kAdd };
 void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into, Prefetcher& ahead);
 
 // c (rows x width) = scale * a (rows x depth) * the transpose of b (width x depth)
-void dot_rows(Panel a, Panel b, int rows, int width, int depth, float scale, Panel c, Prefetcher& ahead);
+void dot_rows(Panel a, Panel b, int rows, int width, int depth, float scale, Panel c,
+              Prefetcher& ahead);
 
 }  // namespace ff

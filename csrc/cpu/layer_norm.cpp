@@ -30,7 +30,8 @@ const float* parameter_floats(Matrix parameter, int width, float if_absent, Scra
 constexpr int kMostBatchRows = 8;
 int batch_height(int width) { return clamped(kRowBatchFloats / width, 1, kMostBatchRows); }
 
-// Calls body(Element of x, Element of the sum). They differ only for a 16-bit x on an fp32 residual.
+// Calls body(Element of x, Element of the sum). They differ only for a 16-bit x on an fp32
+// residual.
 template <class Body>
 void with_elements(DType x, DType sum, Body body) {
   with_element(x, [&](auto element) {
@@ -55,7 +56,8 @@ FF_INLINE RowMoments moments_of(DenseRow<Element> row, int width, float eps) {
     });
     const float offset = lane_sum(sums.first) * share;
     const float variance = greater(lane_sum(sums.second) * share - offset * offset, 0.f);
-    if (again || offset * offset <= variance) return {centre, offset, 1.f / std::sqrt(variance + eps)};
+    if (again || offset * offset <= variance)
+      return {centre, offset, 1.f / std::sqrt(variance + eps)};
     centre += offset;
   }
 }
@@ -64,7 +66,8 @@ template <class X, class Sum>
 FF_INLINE void add_residual(const LayerNorm& call, int64_t r, DenseRow<Sum> sum, float* buffer) {
   const DenseRow<X> x(call.x, r);
   const DenseRow<Sum> residual(call.residual, r);
-  const float* multipliers = call.dropout ? draw_multipliers(call.dropout, r, {0, call.width}, buffer) : nullptr;
+  const float* multipliers =
+      call.dropout ? draw_multipliers(call.dropout, r, {0, call.width}, buffer) : nullptr;
   for_each_vector(0, call.width, [&](int column, auto count) FF_LAMBDA {
     Floats values = x.read(column, count);
     if (multipliers) values *= load(multipliers + column);
@@ -82,15 +85,18 @@ void forward_rows(const LayerNorm call, Share share, const float* weight, const 
   const Matrix input = !call.residual ? call.x : call.sum ? call.sum : call.out;
   for (int64_t first = share.begin; first < share.end; first += height) {
     const int64_t last = lesser(first + height, share.end);
-    for (int64_t r = first; r < last && call.residual; ++r) add_residual<X, Sum>(call, r, {input, r}, buffer);
-    for (int64_t r = first; r < last; ++r) call.moments[r] = moments_of<Sum>({input, r}, width, call.eps);
+    for (int64_t r = first; r < last && call.residual; ++r)
+      add_residual<X, Sum>(call, r, {input, r}, buffer);
+    for (int64_t r = first; r < last; ++r)
+      call.moments[r] = moments_of<Sum>({input, r}, width, call.eps);
     for (int64_t r = first; r < last; ++r) {
       const DenseRow<Sum> source(input, r), out(call.out, r);
       const DenseRow<X> ahead(call.x, r + height);
       const RowMoments m = call.moments[r];
       for_each_vector(0, width, [&](int column, auto count) FF_LAMBDA {
         ahead.prefetch(column);
-        const Floats unit = (source.read(column, count) - m.centre - m.offset) * m.inverse_deviation;
+        const Floats unit =
+            (source.read(column, count) - m.centre - m.offset) * m.inverse_deviation;
         out.write(column, count, unit * load(weight + column) + load(bias + column));
       });
     }
@@ -99,7 +105,8 @@ void forward_rows(const LayerNorm call, Share share, const float* weight, const 
 
 // Without `kExtras` there is no dropout, no gradient for the returned sum, and no separate d_x.
 template <class X, class Sum, bool kExtras>
-void backward_rows(const LayerNormGradients call, Share share, const float* weight, float* partial) {
+void backward_rows(const LayerNormGradients call, Share share, const float* weight,
+                   float* partial) {
   const int width = call.width, height = batch_height(width);
   Scratch scratch;
   // The parameters' gradients are summed in two levels, to stay precise over many rows.
@@ -107,7 +114,8 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
   const Panel chain = make_panel(scratch, 2, width), total = make_panel(scratch, 2, width);
   zero(chain, 2, width);
   zero(total, 2, width);
-  float *d_weight = chain.row(0), *d_bias = chain.row(1), *buffer = scratch.take(multiplier_floats(width));
+  float *d_weight = chain.row(0), *d_bias = chain.row(1),
+        *buffer = scratch.take(multiplier_floats(width));
 
   int chained = 0;
   for (int64_t first = share.begin; first < share.end; first += height) {
@@ -126,14 +134,16 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
 
     for (int r = 0; r < rows; ++r) {
       const int64_t id = first + r;
-      const DenseRow<Sum> sum(call.sum, id), d_out(call.d_out, id), d_sum(call.d_sum, id), d_sum_out(call.d_sum_out, id);
+      const DenseRow<Sum> sum(call.sum, id), d_out(call.d_out, id), d_sum(call.d_sum, id),
+          d_sum_out(call.d_sum_out, id);
       const DenseRow<Sum> next_sum(call.sum, id + height), next_d_out(call.d_out, id + height);
       const DenseRow<X> d_x(call.d_x, id);
       const RowMoments m = call.moments[id];
       const float slope = slopes[r], mean = means[r];
       // One element normalises to zero whatever it is; eps must not blow a rounding error up.
       const float factor = width == 1 ? 0.f : m.inverse_deviation;
-      const float* multipliers = call.dropout ? draw_multipliers(call.dropout, id, {0, width}, buffer) : nullptr;
+      const float* multipliers =
+          call.dropout ? draw_multipliers(call.dropout, id, {0, width}, buffer) : nullptr;
       for_each_vector(0, width, [&](int column, auto count) FF_LAMBDA {
         next_sum.prefetch(column);
         next_d_out.prefetch(column);
@@ -144,7 +154,8 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
         store(d_bias + column, load(d_bias + column) + incoming);
         if (kExtras && call.d_sum_out) gradient += d_sum_out.read(column, count);
         d_sum.write(column, count, gradient);
-        if (kExtras && call.d_x) d_x.write(column, count, multipliers ? gradient * load(multipliers + column) : gradient);
+        if (kExtras && call.d_x)
+          d_x.write(column, count, multipliers ? gradient * load(multipliers + column) : gradient);
       });
     }
 
@@ -154,7 +165,8 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
       chained = 0;
     }
   }
-  for (int r = 0; r < 2 && partial; ++r) std::copy_n(total.row(r), width, partial + int64_t(r) * width);
+  for (int r = 0; r < 2 && partial; ++r)
+    std::copy_n(total.row(r), width, partial + int64_t(r) * width);
 }
 
 int threads_for(int64_t rows, int width, Launch launch) {
@@ -178,14 +190,17 @@ void layer_norm_forward(const LayerNorm& call, Launch launch) {
 void layer_norm_backward(const LayerNormGradients& call, Launch launch) {
   Scratch scratch;
   const float* weight = parameter_floats(call.weight, call.width, 1.f, scratch);
-  const int threads = threads_for(call.rows, call.width, launch), parts = call.partials ? call.parts : threads;
-  with_elements((call.d_x ? call.d_x : call.sum).dtype, call.sum.dtype, [&]<class X, class Sum>(X, Sum) {
-    parallel_for(parts, threads, [&](int64_t part) {
-      float* partial = call.partials ? call.partials + 2 * part * call.width : nullptr;
-      const auto rows = call.d_x || call.d_sum_out ? backward_rows<X, Sum, true> : backward_rows<Sum, Sum, false>;
-      rows(call, Share(call.rows, part, parts), weight, partial);
-    });
-  });
+  const int threads = threads_for(call.rows, call.width, launch),
+            parts = call.partials ? call.parts : threads;
+  with_elements(
+      (call.d_x ? call.d_x : call.sum).dtype, call.sum.dtype, [&]<class X, class Sum>(X, Sum) {
+        parallel_for(parts, threads, [&](int64_t part) {
+          float* partial = call.partials ? call.partials + 2 * part * call.width : nullptr;
+          const auto rows = call.d_x || call.d_sum_out ? backward_rows<X, Sum, true>
+                                                       : backward_rows<Sum, Sum, false>;
+          rows(call, Share(call.rows, part, parts), weight, partial);
+        });
+      });
 }
 
 }  // namespace ff

@@ -56,9 +56,11 @@ uint8_t bias_flags(Matrix bias, int rows, int width) {
 
 // A hidden cell between visible ones may be computed with them, so it keeps a reason to be hidden.
 uint8_t cell_flags(Matrix mask, Matrix bias, int rows, int key, int width) {
-  const uint8_t from_mask = mask ? mask_flags(mask.from(0, key), rows, width) : uint8_t(kAnyVisible);
+  const uint8_t from_mask =
+      mask ? mask_flags(mask.from(0, key), rows, width) : uint8_t(kAnyVisible);
   if (!from_mask) return kNeedsMask;
-  const uint8_t from_bias = bias ? bias_flags(bias.from(0, key), rows, width) : uint8_t(kAnyVisible);
+  const uint8_t from_bias =
+      bias ? bias_flags(bias.from(0, key), rows, width) : uint8_t(kAnyVisible);
   return from_bias ? from_mask | from_bias : kNeedsBias;
 }
 

@@ -5,7 +5,8 @@
 namespace ff {
 
 void zero(Panel panel, int64_t rows, int width) {
-  if (rows > 0) std::memset(panel.data, 0, 4 * ((rows - 1) * panel.stride + round_up(width, kLanes)));
+  if (rows > 0)
+    std::memset(panel.data, 0, 4 * ((rows - 1) * panel.stride + round_up(width, kLanes)));
 }
 
 void pack(Matrix source, int rows, int width, Panel target) {
@@ -32,10 +33,12 @@ void transpose(Panel source, int rows, int width, float scale, Panel target) {
     for (int column = 0; column < width; column += 4) {
       Floats block[4];
       unrolled<4>([&](auto i) FF_LAMBDA {
-        block[i] = load_quads([&](int part) FF_LAMBDA { return source_row(4 * part + i) + column; });
+        block[i] =
+            load_quads([&](int part) FF_LAMBDA { return source_row(4 * part + i) + column; });
       });
       transpose_quads(block);
-      unrolled<4>([&](auto i) FF_LAMBDA { store(target.row(column + i) + first, block[i] * scale); });
+      unrolled<4>([&](auto i)
+                      FF_LAMBDA { store(target.row(column + i) + first, block[i] * scale); });
     }
   };
   int first = 0;
@@ -43,7 +46,8 @@ void transpose(Panel source, int rows, int width, float scale, Panel target) {
     transpose_strip(first, [&](int r) FF_LAMBDA { return source.row(first + r); });
   // Lanes past the end repeat the last row; whoever uses them hides them.
   if (first < rows)
-    transpose_strip(first, [&](int r) FF_LAMBDA { return source.row(lesser(first + r, rows - 1)); });
+    transpose_strip(first,
+                    [&](int r) FF_LAMBDA { return source.row(lesser(first + r, rows - 1)); });
 }
 
 void unpack(Panel source, int rows, int width, const float* scales, int scale_step, Matrix target) {
@@ -62,7 +66,8 @@ void unpack(Panel source, int rows, int width, const float* scales, int scale_st
 void add_scaled(Panel source, int64_t rows, int width, float scale, Panel target) {
   for (int64_t r = 0; r < rows; ++r)
     for (int column = 0; column < width; column += kLanes)
-      store(target.row(r) + column, load(target.row(r) + column) + load(source.row(r) + column) * scale);
+      store(target.row(r) + column,
+            load(target.row(r) + column) + load(source.row(r) + column) * scale);
 }
 
 }  // namespace ff

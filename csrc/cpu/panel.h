@@ -11,7 +11,9 @@ struct Panel {
   int64_t stride;
 
   FF_INLINE float* row(int64_t index) const { return data + index * stride; }
-  FF_INLINE Panel from(int64_t index, int column = 0) const { return {row(index) + column, stride}; }
+  FF_INLINE Panel from(int64_t index, int column = 0) const {
+    return {row(index) + column, stride};
+  }
 };
 
 // An odd number of cache lines per row spreads a column over every set of the cache.

@@ -13,7 +13,8 @@ class Prefetcher {
   void queue(Matrix matrix, int rows, int width) {
     if (!matrix || matrix.column_stride != 1 || rows <= 0 || last_ - first_ == kCapacity) return;
     const int size = size_of(matrix.dtype);
-    regions_[last_++ % kCapacity] = {matrix.data, matrix.row_stride * size, matrix.row_stride ? rows : 1, width * size};
+    regions_[last_++ % kCapacity] = {matrix.data, matrix.row_stride * size,
+                                     matrix.row_stride ? rows : 1, width * size};
   }
 
   FF_INLINE void issue(int bytes) {
@@ -24,7 +25,8 @@ class Prefetcher {
       const char* row = region.row;
       int done = 0, credit = credit_;
       for (; credit > 0 && done < rows; ++done, row += region.stride, credit -= width)
-        for (int offset = 0; offset < width; offset += kLineBytes) __builtin_prefetch(row + offset, 0, 2);
+        for (int offset = 0; offset < width; offset += kLineBytes)
+          __builtin_prefetch(row + offset, 0, 2);
       region.row = row;
       region.rows = rows - done;
       credit_ = credit;

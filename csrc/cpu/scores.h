@@ -34,11 +34,13 @@ inline void apply_mask(Panel scores, int rows, int width, Matrix mask) {
 FF_INLINE void hide_outside(float* row, int width, Span visible) {
   const auto hide = [&](int column) FF_LAMBDA {
     const Ints key = lane_index() + column;
-    store(row + column, (key >= visible.begin) & (key < visible.end) ? load(row + column) : splat(kHidden));
+    store(row + column,
+          (key >= visible.begin) & (key < visible.end) ? load(row + column) : splat(kHidden));
   };
   int column = 0;
   for (; column < lesser(visible.begin, width); column += kLanes) hide(column);
-  for (column = greater(column, visible.end / kLanes * kLanes); column < width; column += kLanes) hide(column);
+  for (column = greater(column, visible.end / kLanes * kLanes); column < width; column += kLanes)
+    hide(column);
 }
 
 // NaN is passed over here, and reaches the result through exp.

@@ -58,7 +58,9 @@ FF_INLINE Vector load(const void* source) {
 }
 
 template <class Vector>
-FF_INLINE void store(void* target, Vector vector) { std::memcpy(target, &vector, sizeof vector); }
+FF_INLINE void store(void* target, Vector vector) {
+  std::memcpy(target, &vector, sizeof vector);
+}
 
 FF_INLINE Floats splat(float x) { return x - Floats{}; }
 
@@ -72,12 +74,13 @@ FF_INLINE void unrolled(Body body) {
 
 template <class Vector = Ints, int N = kLanes, class Lane>
 FF_INLINE Vector from_lanes(Lane lane) {
-  return [&]<int... I>(std::integer_sequence<int, I...>) FF_LAMBDA {
-    return Vector{lane(I)...};
-  }(std::make_integer_sequence<int, N>{});
+  return [&]<int... I>(std::integer_sequence<int, I...>)
+             FF_LAMBDA { return Vector{lane(I)...}; }(std::make_integer_sequence<int, N>{});
 }
 
-FF_INLINE Ints lane_index() { return from_lanes([](int lane) { return lane; }); }
+FF_INLINE Ints lane_index() {
+  return from_lanes([](int lane) { return lane; });
+}
 
 // Lane i of the result is lane source(i) of a followed by b.
 template <class Source>

@@ -53,7 +53,9 @@ void forward_batch(const Softmax& call, Batch batch, Panel scores, float* buffer
       store(row + column, source.read(column, count) * scale);
     });
   }
-  if (call.mask) (call.mask.dtype == DType::kBool ? apply_mask : add_bias)(scores, batch.rows, width, batch.of(call.mask));
+  if (call.mask)
+    (call.mask.dtype == DType::kBool ? apply_mask : add_bias)(scores, batch.rows, width,
+                                                              batch.of(call.mask));
 
   float shifts[kMostBatchRows], inverse_sums[kMostBatchRows];
   for (int r = 0; r < batch.rows; ++r) {
@@ -85,20 +87,24 @@ void forward_batch(const Softmax& call, Batch batch, Panel scores, float* buffer
     if (undropped || !call.dropout)
       write({call.dropout ? undropped : out, r}, [&](int) FF_LAMBDA { return inverse_sum; });
     if (!call.dropout) continue;
-    const float* multipliers = draw_multipliers(call.dropout, batch.first_id + r, {0, width}, buffer);
+    const float* multipliers =
+        draw_multipliers(call.dropout, batch.first_id + r, {0, width}, buffer);
     write({out, r}, [&](int column) FF_LAMBDA { return load(multipliers + column) * inverse_sum; });
   }
 }
 
 template <class Element>
 void backward_batch(const SoftmaxGradients& call, Batch batch, Panel products, float* buffer) {
-  const Matrix probabilities = batch.of(call.probabilities), d_out = batch.of(call.d_out), d_x = batch.of(call.d_x);
+  const Matrix probabilities = batch.of(call.probabilities), d_out = batch.of(call.d_out),
+               d_x = batch.of(call.d_x);
   const int width = call.width;
   const float scale = call.scale;
   float deltas[kMostBatchRows];
   for (int r = 0; r < batch.rows; ++r) {
     const Row<Element> p(probabilities, r), gradient(d_out, r), target(d_x, r);
-    const float* multipliers = call.dropout ? draw_multipliers(call.dropout, batch.first_id + r, {0, width}, buffer) : nullptr;
+    const float* multipliers =
+        call.dropout ? draw_multipliers(call.dropout, batch.first_id + r, {0, width}, buffer)
+                     : nullptr;
     float* row = products.row(r);
     deltas[r] = lane_sum(sum_over(width, [&](int column, auto count) FF_LAMBDA {
       Floats d_p = gradient.read(column, count);

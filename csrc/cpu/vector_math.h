@@ -36,9 +36,9 @@ FF_INLINE Floats exp_nonpositive(Floats x) {
 FF_INLINE Floats tanh(Floats x) {
   const Bits sign = Bits(x) & 0x80000000u;
   const auto [power, fraction] = split_exponent(Floats(Bits(x) ^ sign) * -2.f);
-  const Floats excess = fraction * horner(fraction, 1.540351272e-4f, 1.339073559e-3f,
-                                          9.618237494e-3f, 5.550357433e-2f, 2.402264979e-1f,
-                                          6.931471879e-1f);
+  const Floats excess =
+      fraction * horner(fraction, 1.540351272e-4f, 1.339073559e-3f, 9.618237494e-3f,
+                        5.550357433e-2f, 2.402264979e-1f, 6.931471879e-1f);
   const Floats expm1 = multiply_add(power, excess, power - 1.f);
   return Floats(Bits(-expm1 / (expm1 + 2.f)) ^ sign);
 }

@@ -40,7 +40,9 @@ void parallel_for(int64_t count, int threads, Task task) {
         const int owner = (thread + offset) % threads;
         const Share share(count, owner, threads);
         std::atomic<int64_t>& taken = cursors[owner].taken;
-        for (int64_t index; share.begin + taken < share.end && (index = share.begin + taken++) < share.end;) task(index);
+        for (int64_t index;
+             share.begin + taken < share.end && (index = share.begin + taken++) < share.end;)
+          task(index);
       }
     } catch (...) {
 #pragma omp critical

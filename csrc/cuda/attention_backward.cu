@@ -21,14 +21,16 @@ struct Buffers {
   FF_DEVICE Tile<Size> d_out(int stage) const { return q(stage).from(kWarpRows); }
   FF_DEVICE Tile<Size> out(int stage) const { return q(stage).from(2 * kWarpRows); }
   FF_DEVICE Tile<kWarpRows> d_scores() const { return {q(2).data}; }
+  // The queries' maxima, then their inverse sums.
+  FF_DEVICE float* stats() const { return reinterpret_cast<float*>(d_scores().from(keys).data); }
   // The keep bits of each query and Philox counter, then whether each warp saw anything.
-  FF_DEVICE uint8_t* kept() const { return reinterpret_cast<uint8_t*>(d_scores().from(keys).data); }
+  FF_DEVICE uint8_t* kept() const { return reinterpret_cast<uint8_t*>(stats() + 2 * kWarpRows); }
   FF_DEVICE uint8_t* live() const { return kept() + kWarpRows * counters(); }
   FF_INLINE int counters() const { return keys / 8 + 4; }
 
   int bytes() const {
     return (2 * keys + 2 * kStageRows) * Tile<Size>::kRowBytes + keys * Tile<kWarpRows>::kRowBytes +
-           kWarpRows * counters() + keys / kWarpRows;
+           2 * kWarpRows * sizeof(float) + kWarpRows * counters() + keys / kWarpRows;
   }
 };
 
@@ -50,25 +52,36 @@ struct Block {
 
   FF_DEVICE void fetch_queries(int head, int query, int stage) const {
     const auto fetch = [&](Tile<Size> tile, const View& view) {
-      tile.fetch(sequence.query_rows(view, head).from(query), sequence.queries - query, view.width, kWarpRows);
+      tile.fetch(sequence.query_rows(view, head).from(query), sequence.queries - query, view.width,
+                 kWarpRows);
     };
     fetch(shared.q(stage), call.q);
     fetch(shared.d_out(stage), gradients.d_out);
     fetch(shared.out(stage), call.out);
   }
 
-  // A draw serves eight keys of four warps' lanes, so the block draws them together.
+  FF_DEVICE void load_stats(Step step) const {
+    if (warp_id() > 0) return;
+    const int query = lesser(step.first_query + lane_id() % kWarpRows, sequence.queries - 1);
+    shared.stats()[lane_id()] =
+        (lane_id() < kWarpRows ? call.row_max
+                               : call.inverse_sum)[sequence.row_id(call, step.head, query)];
+  }
+
+  // A draw serves keys that lie in different warps, so the block draws them together.
   FF_DEVICE void draw_dropout(Step step) const {
     const int counters = shared.counters();
     for (int index = threadIdx.x; index < kWarpRows * counters; index += blockDim.x) {
       const int64_t id = sequence.row_id(call, step.head, step.first_query + index / counters);
-      shared.kept()[index] = keep_bits(call.dropout, id, step.first_key / kDropoutGroup * 4 + index % counters);
+      shared.kept()[index] =
+          keep_bits(call.dropout, id, step.first_key / kDropoutGroup * 4 + index % counters);
     }
   }
 
   FF_DEVICE bool is_kept(Step step, int e) const {
     const int key = step.first_key % kDropoutGroup + warp_id() * kWarpRows + Sums::row(e);
-    const uint8_t bits = shared.kept()[Sums::column(e) * shared.counters() + key / kDropoutGroup * 4 + key % 8 / 2];
+    const uint8_t bits =
+        shared.kept()[Sums::column(e) * shared.counters() + key / kDropoutGroup * 4 + key % 8 / 2];
     return bits >> (key % kDropoutGroup / 8 * 2 + key % 2) & 1;
   }
 
@@ -77,7 +90,8 @@ struct Block {
   FF_DEVICE void find_deltas(Step step, float (&deltas)[4]) const {
     const Sums products = row_products<T>(shared.out(step.stage), shared.d_out(step.stage));
     FF_UNROLL for (int index = 0; index < 4; ++index) {
-      const int query = step.first_query + query_of_slot(index), owner = query_of_slot(index) % 8 * 4 + lane_id() % 4;
+      const int query = step.first_query + query_of_slot(index),
+                owner = query_of_slot(index) % 8 * 4 + lane_id() % 4;
       deltas[index] = __shfl_sync(kWholeWarp, products[index / 2 * 6 + index % 2], owner);
       if (query >= sequence.queries) continue;
       const int64_t id = sequence.row_id(call, step.head, query);
@@ -90,30 +104,31 @@ struct Block {
   FF_DEVICE void differentiate(Step step, Sums (&d_k)[Size / 16], Sums (&d_v)[Size / 16]) const {
     const int row = warp_id() * kWarpRows;
     Sums addends;
-    const bool live = find_visible<true>(call, sequence, step.head, step.first_query, step.first_key + row, addends);
+    const bool live = find_visible<true>(call, sequence, step.head, step.first_query,
+                                         step.first_key + row, addends);
     if (lane_id() == 0) shared.live()[warp_id()] = live;
     // The first warp of the first tile writes the deltas, so it cannot leave yet.
     if (!live && step.first_key + row > 0) return;
-    float deltas[4], shifts[4], inverse_sums[4];
-    FF_UNROLL for (int index = 0; index < 4; ++index) {
-      const int query = lesser(step.first_query + query_of_slot(index), sequence.queries - 1);
-      shifts[index] = call.row_max[sequence.row_id(call, step.head, query)];
-      inverse_sums[index] = call.inverse_sum[sequence.row_id(call, step.head, query)];
-    }
+    float deltas[4];
     find_deltas(step, deltas);
     if (!live) return;
 
     Sums weights = row_products<T>(shared.k().from(row), shared.q(step.stage));
     Sums d_scores = row_products<T>(shared.v().from(row), shared.d_out(step.stage));
     const Matrix d_bias = gradients.d_bias.matrix(sequence.batch, step.head);
+    const float* stats = shared.stats();
     FF_UNROLL for (int e = 0; e < 8; ++e) {
       float slope;
       const float logit = make_logit(call, weights[e], addends[e], slope);
-      const float probability = __expf(logit - shifts[slot(e)]) * inverse_sums[slot(e)];
+      const float probability =
+          __expf(logit - stats[Sums::column(e)]) * stats[kWarpRows + Sums::column(e)];
       const bool kept = !call.dropout || is_kept(step, e);
-      const float d_logit = probability * ((kept ? d_scores[e] * call.dropout.gain : 0.f) - deltas[slot(e)]);
+      const float d_logit =
+          probability * ((kept ? d_scores[e] * call.dropout.gain : 0.f) - deltas[slot(e)]);
       if (d_bias && addends[e] != kHidden)
-        atomicAdd(element<float>(d_bias, step.first_query + Sums::column(e), step.first_key + row + Sums::row(e)), d_logit);
+        atomicAdd(element<float>(d_bias, step.first_query + Sums::column(e),
+                                 step.first_key + row + Sums::row(e)),
+                  d_logit);
       weights[e] = kept ? probability : 0.f;
       d_scores[e] = d_logit * slope;
     }
@@ -151,17 +166,22 @@ struct Block {
 
   FF_DEVICE void run_tile(int kv_head, int first_key) const {
     const int keys = sequence.keys - first_key, group = call.heads / call.kv_heads;
-    shared.k().fetch(sequence.key_rows(call.k, kv_head).from(first_key), keys, call.dim, shared.keys);
-    shared.v().fetch(sequence.key_rows(call.v, kv_head).from(first_key), keys, call.value_dim, shared.keys);
+    shared.k().fetch(sequence.key_rows(call.k, kv_head).from(first_key), keys, call.dim,
+                     shared.keys);
+    shared.v().fetch(sequence.key_rows(call.v, kv_head).from(first_key), keys, call.value_dim,
+                     shared.keys);
     // The first tile visits every query, because each needs its delta and its gradient written.
-    const Span queries = first_key ? sequence.queries_of_any({first_key, first_key + lesser(keys, shared.keys)})
-                                   : Span{0, sequence.queries};
+    const Span queries =
+        first_key ? sequence.queries_of_any({first_key, first_key + lesser(keys, shared.keys)})
+                  : Span{0, sequence.queries};
     const int tiles = queries.empty() ? 0 : ceil_div(queries.size(), kWarpRows);
     const auto step_at = [&](int index) {
-      return Step{kv_head * group + index / tiles, queries.begin + index % tiles * kWarpRows, first_key, index % 2};
+      return Step{kv_head * group + index / tiles, queries.begin + index % tiles * kWarpRows,
+                  first_key, index % 2};
     };
     const auto fetch_step = [&](int index) {
-      if (index < group * tiles) fetch_queries(step_at(index).head, step_at(index).first_query, index % 2);
+      if (index < group * tiles)
+        fetch_queries(step_at(index).head, step_at(index).first_query, index % 2);
       commit_copies();
     };
 
@@ -170,6 +190,7 @@ struct Block {
     for (int index = 0; index < group * tiles; ++index) {
       const Step step = step_at(index);
       fetch_step(index + 1);
+      load_stats(step);
       if (call.dropout) draw_dropout(step);
       await_copies<1>();
       __syncthreads();  // this step's rows have arrived
@@ -187,18 +208,24 @@ struct Block {
       }
     }
     const int row = warp_id() * kWarpRows;
-    shared.k().from(row).template drain<T>(d_k, sequence.key_rows(gradients.d_k, kv_head).from(first_key + row), keys - row, call.dim);
-    shared.v().from(row).template drain<T>(d_v, sequence.key_rows(gradients.d_v, kv_head).from(first_key + row), keys - row, call.value_dim);
+    shared.k().from(row).template drain<T>(
+        d_k, sequence.key_rows(gradients.d_k, kv_head).from(first_key + row), keys - row, call.dim);
+    shared.v().from(row).template drain<T>(
+        d_v, sequence.key_rows(gradients.d_v, kv_head).from(first_key + row), keys - row,
+        call.value_dim);
     __syncthreads();  // before another tile of keys is fetched
   }
 };
 
 template <DType T, int Size>
 __global__ void __launch_bounds__(2 * backward_keys(Size))
-    attention_backward_kernel(const Attention call, const AttentionGradients gradients, const int tile_blocks) {
+    attention_backward_kernel(const Attention call, const AttentionGradients gradients,
+                              const int tile_blocks) {
   const int problem = blockIdx.x / tile_blocks, keys = blockDim.x / 32 * kWarpRows;
-  const Block<T, Size> block{call, gradients, sequence_at(call, problem / call.kv_heads), {shared_memory(), keys}};
-  for (int first = blockIdx.x % tile_blocks * keys; first < greater(block.sequence.keys, 1); first += tile_blocks * keys)
+  const Block<T, Size> block{
+      call, gradients, sequence_at(call, problem / call.kv_heads), {shared_memory(), keys}};
+  for (int first = blockIdx.x % tile_blocks * keys; first < greater(block.sequence.keys, 1);
+       first += tile_blocks * keys)
     block.run_tile(problem % call.kv_heads, first);
 }
 
@@ -211,8 +238,9 @@ void attention_backward(const Attention& call, const AttentionGradients& gradien
     const int keys = clamped(round_up(call.max_keys, kWarpRows), kWarpRows, backward_keys(kSize));
     const bool spread = gradients.d_q.dtype == DType::kFloat32 && where.workers > 1;
     const int tile_blocks = spread ? greater(ceil_div(call.max_keys, keys), 1) : 1;
-    launch(attention_backward_kernel<decltype(type)::value, kSize>, where, call.sequences * call.kv_heads * tile_blocks,
-           keys / kWarpRows * 32, Buffers<kSize>{nullptr, keys}.bytes(), call, gradients, tile_blocks);
+    launch(attention_backward_kernel<decltype(type)::value, kSize>, where,
+           call.sequences * call.kv_heads * tile_blocks, keys / kWarpRows * 32,
+           Buffers<kSize>{nullptr, keys}.bytes(), call, gradients, tile_blocks);
   });
 }
 

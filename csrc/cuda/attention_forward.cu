@@ -28,17 +28,17 @@ struct Running {
   float maxima[2] = {kHidden, kHidden}, sums[2] = {};
 
   FF_DEVICE void scale_values(const float (&factors)[2]) {
-    FF_UNROLL for (int block = 0; block < Size / 16; ++block)
-      FF_UNROLL for (int e = 0; e < 8; ++e) values[block][e] *= factors[Sums::half(e)];
+    FF_UNROLL for (int block = 0; block < Size / 16; ++block) FF_UNROLL for (int e = 0; e < 8; ++e)
+        values[block][e] *= factors[Sums::half(e)];
   }
 
   // Takes in kStepKeys keys.
-  FF_DEVICE void step(const Attention& call, const Sequence& sequence, int head, int first_query, int first_key,
-                      Tile<Size> q, Tile<Size> k, Tile<Size> v) {
+  FF_DEVICE void step(const Attention& call, const Sequence& sequence, int head, int first_query,
+                      int first_key, Tile<Size> q, Tile<Size> k, Tile<Size> v) {
     Sums logits[2];
     bool visible[2];
-    FF_UNROLL for (int part = 0; part < 2; ++part)
-      visible[part] = find_visible<false>(call, sequence, head, first_query, first_key + 16 * part, logits[part]);
+    FF_UNROLL for (int part = 0; part < 2; ++part) visible[part] =
+        find_visible<false>(call, sequence, head, first_query, first_key + 16 * part, logits[part]);
     if (!visible[0] && !visible[1]) return;
 
     float joint[2] = {maxima[0], maxima[1]}, slope;
@@ -75,12 +75,15 @@ struct Running {
   }
 
   // Adds the sink, normalises, and writes the statistics.
-  FF_DEVICE void finish(const Attention& call, const Sequence& sequence, int head, int first_query) {
+  FF_DEVICE void finish(const Attention& call, const Sequence& sequence, int head,
+                        int first_query) {
     const float sink = call.sinks ? call.sinks[head] : kHidden;
     float factors[2];
     FF_UNROLL for (int half = 0; half < 2; ++half) {
-      const float shift = shift_for(fmaxf(maxima[half], sink)), factor = __expf(maxima[half] - shift);
-      const float sum = quad_sum(sums[half]) * factor + __expf(sink - shift), inverse = inverse_or_zero(sum);
+      const float shift = shift_for(fmaxf(maxima[half], sink)),
+                  factor = __expf(maxima[half] - shift);
+      const float sum = quad_sum(sums[half]) * factor + __expf(sink - shift),
+                  inverse = inverse_or_zero(sum);
       factors[half] = factor * inverse * call.dropout.gain;
       const int query = first_query + Sums::row(2 * half);
       if (lane_id() % 4 || query >= sequence.queries) continue;
@@ -94,7 +97,8 @@ struct Running {
 };
 
 template <DType T, int Size>
-__global__ void __launch_bounds__(32 * kForwardWarps) attention_forward_kernel(const Attention call, const Plan plan) {
+__global__ void __launch_bounds__(32 * kForwardWarps, Size <= 64 ? 3 : 2)
+    attention_forward_kernel(const Attention call, const Plan plan) {
   const int problem = blockIdx.x / plan.tile_blocks, head = problem % call.heads;
   const int kv_head = head / (call.heads / call.kv_heads), height = blockDim.x / 32 * kWarpRows;
   const Sequence sequence = sequence_at(call, problem / call.heads);
@@ -103,30 +107,36 @@ __global__ void __launch_bounds__(32 * kForwardWarps) attention_forward_kernel(c
   const auto values_in = [&](int stage) { return keys_in(stage).from(plan.key_rows); };
 
   // The last tiles see the most keys under causality, so they start first.
-  for (int first = (plan.tile_blocks - 1 - blockIdx.x % plan.tile_blocks) * height; first < sequence.queries;
-       first += plan.tile_blocks * height) {
+  for (int first = (plan.tile_blocks - 1 - blockIdx.x % plan.tile_blocks) * height;
+       first < sequence.queries; first += plan.tile_blocks * height) {
     Span keys = sequence.keys_of_any({first, lesser(first + height, sequence.queries)});
     keys = keys.empty() ? Span{} : Span{keys.begin - keys.begin % kStepKeys, keys.end};
     const auto fetch_keys = [&](int key, int stage) {
       if (key < keys.end) {
-        keys_in(stage).fetch(sequence.key_rows(call.k, kv_head).from(key), keys.end - key, call.dim, plan.key_rows);
-        values_in(stage).fetch(sequence.key_rows(call.v, kv_head).from(key), keys.end - key, call.value_dim, plan.key_rows);
+        keys_in(stage).fetch(sequence.key_rows(call.k, kv_head).from(key), keys.end - key, call.dim,
+                             plan.key_rows);
+        values_in(stage).fetch(sequence.key_rows(call.v, kv_head).from(key), keys.end - key,
+                               call.value_dim, plan.key_rows);
       }
       commit_copies();
     };
-    if (!keys.empty()) q.fetch(sequence.query_rows(call.q, head).from(first), sequence.queries - first, call.dim, height);
+    if (!keys.empty())
+      q.fetch(sequence.query_rows(call.q, head).from(first), sequence.queries - first, call.dim,
+              height);
     fetch_keys(keys.begin, 0);
 
     const int first_query = first + warp_id() * kWarpRows;
     const Span own_keys = sequence.keys_of_any({first_query, first_query + kWarpRows});
     Running<T, Size> running;
-    for (int key = keys.begin, stage = 0; key < keys.end; key += plan.key_rows, stage ^= plan.stages - 1) {
+    for (int key = keys.begin, stage = 0; key < keys.end;
+         key += plan.key_rows, stage ^= plan.stages - 1) {
       await_copies<0>();
       __syncthreads();  // this stage has arrived, and no warp still reads the other
       if (plan.stages == 2) fetch_keys(key + plan.key_rows, stage ^ 1);
       for (int row = 0; row < plan.key_rows; row += kStepKeys) {
         if (own_keys.within({key + row, key + row + kStepKeys}).empty()) continue;
-        running.step(call, sequence, head, first_query, key + row, own_q, keys_in(stage).from(row), values_in(stage).from(row));
+        running.step(call, sequence, head, first_query, key + row, own_q, keys_in(stage).from(row),
+                     values_in(stage).from(row));
       }
       if (plan.stages == 1 && key + plan.key_rows < keys.end) {
         __syncthreads();
@@ -143,15 +153,17 @@ __global__ void __launch_bounds__(32 * kForwardWarps) attention_forward_kernel(c
 }  // namespace
 
 void attention_forward(const Attention& call, Launch where) {
-  const int warps = clamped(ceil_div(call.max_queries, kWarpRows), 1, kForwardWarps), height = warps * kWarpRows;
+  const int warps = clamped(ceil_div(call.max_queries, kWarpRows), 1, kForwardWarps),
+            height = warps * kWarpRows;
   Plan plan;
   plan.tile_blocks = greater(ceil_div(call.max_queries, height), 1);
   plan.key_rows = call.max_keys <= kStepKeys ? kStepKeys : kForwardKeys;
   plan.stages = call.max_keys <= plan.key_rows ? 1 : 2;
   with_type_and_size(call, [&](auto type, auto size) {
     constexpr int kSize = decltype(size)::value;
-    launch(attention_forward_kernel<decltype(type)::value, kSize>, where, call.sequences * call.heads * plan.tile_blocks,
-           32 * warps, (height + 2 * plan.stages * plan.key_rows) * Tile<kSize>::kRowBytes, call, plan);
+    launch(attention_forward_kernel<decltype(type)::value, kSize>, where,
+           call.sequences * call.heads * plan.tile_blocks, 32 * warps,
+           (height + 2 * plan.stages * plan.key_rows) * Tile<kSize>::kRowBytes, call, plan);
   });
 }
 

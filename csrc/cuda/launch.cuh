@@ -15,7 +15,8 @@ namespace ff {
 
 inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
-  throw std::runtime_error(std::string("CUDA failed while ") + action + ": " + cudaGetErrorString(status));
+  throw std::runtime_error(std::string("CUDA failed while ") + action + ": " +
+                           cudaGetErrorString(status));
 }
 
 class OnDevice {
@@ -33,11 +34,12 @@ class OnDevice {
 };
 
 template <class... Arguments>
-void launch(void (*kernel)(Arguments...), Launch where, int64_t blocks, int threads, int shared_bytes,
-            std::type_identity_t<Arguments>... arguments) {
+void launch(void (*kernel)(Arguments...), Launch where, int64_t blocks, int threads,
+            int shared_bytes, std::type_identity_t<Arguments>... arguments) {
   // The most that a block gets without asking, and the most on every chip from sm_80 on.
   constexpr int kDefaultShared = 48 << 10, kMostShared = 99 << 10;
-  if (blocks > INT32_MAX) throw std::runtime_error("the call needs more blocks than a CUDA grid has");
+  if (blocks > INT32_MAX)
+    throw std::runtime_error("the call needs more blocks than a CUDA grid has");
   const OnDevice guard(where.device);
   if (shared_bytes > kDefaultShared)
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostShared),

@@ -1,4 +1,5 @@
-// Layer norm, with dropout and a residual fused in front. T is the dtype of the sum; x may be narrower.
+// Layer norm, with dropout and a residual fused in front. T is the dtype of the sum; x may be
+// narrower.
 #include "cuda/rows.cuh"
 
 namespace ff {
@@ -15,18 +16,21 @@ FF_DEVICE float normalised(float x, RowMoments moments) {
 }
 
 template <DType T, bool Resident>
-__global__ void __launch_bounds__(kMostRowThreads) layer_norm_kernel(const LayerNorm call, const RowPlan plan) {
+__global__ void __launch_bounds__(kMostRowThreads)
+    layer_norm_kernel(const LayerNorm call, const RowPlan plan) {
   const int64_t row = int64_t(blockIdx.x) * plan.block_rows + plan.slot();
   const int limit = row < call.rows ? call.width : 0;
   Held x, other;
   const auto gather = [&](int first) {
-    if (!call.residual) return plan.read<T>(call.x.from(row), first, limit, x);
-    plan.read<T>(call.residual.from(row), first, limit, other);
-    if (call.x.dtype == T) plan.read<T>(call.x.from(row), first, limit, x);
+    if (!call.residual) return plan.fetch<T>(call.x.from(row), first, limit).into(x);
+    const Fetches<T> residual = plan.fetch<T>(call.residual.from(row), first, limit);
+    if (call.x.dtype == T) plan.fetch<T>(call.x.from(row), first, limit).into(x);
     else plan.read_any(call.x.from(row), first, limit, x);
+    residual.into(other);
     plan.drop(call.dropout, row, first, x);
     // The backward pass sees the sum as it is stored, so that is what gets normalised.
-    plan.for_each_held(first, [&](int run, int i, int) { x[run][i] = as_stored<T>(x[run][i] + other[run][i]); });
+    plan.for_each_held(
+        first, [&](int run, int i, int) { x[run][i] = as_stored<T>(x[run][i] + other[run][i]); });
   };
 
   float total = 0.f, linear = 0.f, squared = 0.f;
@@ -67,13 +71,16 @@ __global__ void __launch_bounds__(kMostRowThreads) layer_norm_kernel(const Layer
 FF_DEVICE void write_block_sum(const RowPlan& plan, const Held& x, float* target) {
   float* staged = reinterpret_cast<float*>(shared_memory() + RowPlan::kReductionBytes);
   // Element-major, so that neighbouring threads use neighbouring banks.
-  plan.for_each_held(0, [&](int run, int i, int) { staged[(run * kRun + i) * blockDim.x + threadIdx.x] = x[run][i]; });
+  plan.for_each_held(0, [&](int run, int i, int) {
+    staged[(run * kRun + i) * blockDim.x + threadIdx.x] = x[run][i];
+  });
   __syncthreads();
   for (int index = threadIdx.x; index < plan.segment(); index += blockDim.x) {
     const int held = index / plan.row_threads, member = index % plan.row_threads;
     const int column = (held / kRun * plan.row_threads + member) * kRun + held % kRun;
     float sum = 0.f;
-    for (int slot = 0; slot < plan.block_rows; ++slot) sum += staged[held * blockDim.x + slot * plan.row_threads + member];
+    for (int slot = 0; slot < plan.block_rows; ++slot)
+      sum += staged[held * blockDim.x + slot * plan.row_threads + member];
     if (column < plan.width) target[column] = sum;
   }
   __syncthreads();
@@ -81,17 +88,20 @@ FF_DEVICE void write_block_sum(const RowPlan& plan, const Held& x, float* target
 
 // A block strides over the rows, and sums the parameters' gradients into its own partials.
 template <DType T, bool Resident>
-__global__ void __launch_bounds__(kMostRowThreads) layer_norm_backward_kernel(const LayerNormGradients call, const RowPlan plan) {
+__global__ void __launch_bounds__(kMostRowThreads)
+    layer_norm_backward_kernel(const LayerNormGradients call, const RowPlan plan) {
   float* partial = call.partials ? call.partials + 2 * int64_t(blockIdx.x) * call.width : nullptr;
   Held d_weight = {}, d_bias = {};
-  for (int64_t base = int64_t(blockIdx.x) * plan.block_rows; base < call.rows; base += int64_t(gridDim.x) * plan.block_rows) {
+  for (int64_t base = int64_t(blockIdx.x) * plan.block_rows; base < call.rows;
+       base += int64_t(gridDim.x) * plan.block_rows) {
     const int64_t row = base + plan.slot();
     const int limit = row < call.rows ? call.width : 0;
     const RowMoments moments = limit ? call.moments[row] : RowMoments{};
     Held unit, gradient;
     const auto read = [&](int first) {
-      plan.read<T>(call.sum.from(row), first, limit, unit);
-      plan.read<T>(call.d_out.from(row), first, limit, gradient);
+      const Fetches<T> sum = plan.fetch<T>(call.sum.from(row), first, limit);
+      plan.fetch<T>(call.d_out.from(row), first, limit).into(gradient);
+      sum.into(unit);
       plan.for_each_held(first, [&](int run, int i, int column) {
         unit[run][i] = column < limit ? normalised(unit[run][i], moments) : 0.f;
       });
@@ -101,7 +111,8 @@ __global__ void __launch_bounds__(kMostRowThreads) layer_norm_backward_kernel(co
         if (!call.weight) break;
         Run weight;
         read_any_run(call.weight, plan.column(first, run), limit, weight);
-        FF_UNROLL for (int i = 0; i < kRun; ++i) gradient[run][i] = __fmul_rn(gradient[run][i], weight[i]);
+        FF_UNROLL for (int i = 0; i < kRun; ++i) gradient[run][i] =
+            __fmul_rn(gradient[run][i], weight[i]);
       }
     };
 
@@ -135,17 +146,19 @@ __global__ void __launch_bounds__(kMostRowThreads) layer_norm_backward_kernel(co
         apply_weight(first);
       }
       plan.for_each_held(first, [&](int run, int i, int) {
-        gradient[run][i] = (gradient[run][i] - mean - unit[run][i] * slope) * moments.inverse_deviation;
+        gradient[run][i] =
+            (gradient[run][i] - mean - unit[run][i] * slope) * moments.inverse_deviation;
       });
       if (call.d_sum_out) {
-        plan.read<T>(call.d_sum_out.from(row), first, limit, unit);
+        plan.fetch<T>(call.d_sum_out.from(row), first, limit).into(unit);
         plan.for_each_held(first, [&](int run, int i, int) { gradient[run][i] += unit[run][i]; });
       }
       plan.write<T>(call.d_sum.from(row), first, limit, gradient);
       if (!call.d_x) return;
       plan.drop(call.dropout, row, first, gradient);
       if (call.d_x.dtype == T) plan.write<T>(call.d_x.from(row), first, limit, gradient);
-      else if (call.d_x.dtype == DType::kBFloat16) plan.write<DType::kBFloat16>(call.d_x.from(row), first, limit, gradient);
+      else if (call.d_x.dtype == DType::kBFloat16)
+        plan.write<DType::kBFloat16>(call.d_x.from(row), first, limit, gradient);
       else plan.write<DType::kFloat16>(call.d_x.from(row), first, limit, gradient);
     });
   }
@@ -161,7 +174,8 @@ void layer_norm_forward(const LayerNorm& call, Launch where) {
   const RowPlan plan(call.width);
   with_type(call.out.dtype, [&]<DType T>(Type<T>) {
     launch(plan.resident() ? layer_norm_kernel<T, true> : layer_norm_kernel<T, false>, where,
-           ceil_div(call.rows, plan.block_rows), plan.threads(), RowPlan::kReductionBytes, call, plan);
+           ceil_div(call.rows, plan.block_rows), plan.threads(), RowPlan::kReductionBytes, call,
+           plan);
   });
 }
 
@@ -169,8 +183,10 @@ void layer_norm_backward(const LayerNormGradients& call, Launch where) {
   const RowPlan plan(call.width);
   const int64_t blocks = call.partials ? call.parts : ceil_div(call.rows, plan.block_rows);
   with_type(call.sum.dtype, [&]<DType T>(Type<T>) {
-    launch(plan.resident() ? layer_norm_backward_kernel<T, true> : layer_norm_backward_kernel<T, false>, where, blocks,
-           plan.threads(), RowPlan::kReductionBytes + plan.threads() * sizeof(Held), call, plan);
+    launch(plan.resident() ? layer_norm_backward_kernel<T, true>
+                           : layer_norm_backward_kernel<T, false>,
+           where, blocks, plan.threads(), RowPlan::kReductionBytes + plan.threads() * sizeof(Held),
+           call, plan);
   });
 }
 

@@ -18,6 +18,14 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+// The compiler cannot see where a pointer inside a struct leads, and would use slower generic
+// accesses.
+template <class T>
+__device__ __forceinline__ T* in_global(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // Starts copying 16 bytes to shared memory. Without `valid` it writes zeros and reads nothing.
 __device__ __forceinline__ void copy_async(void* target, const void* source, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
@@ -25,7 +33,9 @@ __device__ __forceinline__ void copy_async(void* target, const void* source, boo
                : "memory");
 }
 
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Waits until at most `Pending` of this thread's latest groups are unfinished.
 template <int Pending>
@@ -54,11 +64,13 @@ __device__ __forceinline__ void load_matrices(uint32_t (&x)[4], const void* row)
 // of a, (g, 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8); of b's transpose, (g, 2t), (g, 2t + 8);
 // of c, (g, 2t), (g + 8, 2t).
 template <DType T>
-__device__ __forceinline__ void multiply_accumulate(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define FF_MMA(type)                                                                 \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "        \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"     \
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                      \
+__device__ __forceinline__ void multiply_accumulate(float (&c)[4], const uint32_t (&a)[4],
+                                                    uint32_t b0, uint32_t b1) {
+#define FF_MMA(type)                                                             \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (T == DType::kBFloat16) FF_MMA("bf16");
   else FF_MMA("f16");
@@ -69,7 +81,8 @@ __device__ __forceinline__ void multiply_accumulate(float (&c)[4], const uint32_
 template <DType T>
 __device__ __forceinline__ uint32_t pack_pair(float first, float second) {
   uint32_t pair;
-  if constexpr (T == DType::kBFloat16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  if constexpr (T == DType::kBFloat16)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
 }

@@ -12,6 +12,15 @@ namespace ff {
 
 using Held = Run[kRuns];
 
+template <DType T>
+struct Fetches {
+  Fetch<T> runs[kRuns];
+
+  FF_DEVICE void into(Held& x) const {
+    FF_UNROLL for (int run = 0; run < kRuns; ++run) runs[run].into(x[run]);
+  }
+};
+
 struct RowPlan {
   int width, row_threads, block_rows;
 
@@ -31,7 +40,9 @@ struct RowPlan {
 
   FF_DEVICE int slot() const { return threadIdx.x / row_threads; }
   FF_DEVICE int member() const { return threadIdx.x % row_threads; }
-  FF_DEVICE int column(int first, int run) const { return first + (run * row_threads + member()) * kRun; }
+  FF_DEVICE int column(int first, int run) const {
+    return first + (run * row_threads + member()) * kRun;
+  }
 
   // Every thread of the block must call these.
   template <class Combine>
@@ -48,34 +59,41 @@ struct RowPlan {
     __syncthreads();  // before the next reduction overwrites them
     return x;
   }
-  FF_DEVICE float sum(float x) const { return reduce(x, [](float a, float b) { return a + b; }); }
-  FF_DEVICE float max(float x) const { return reduce(x, [](float a, float b) { return fmaxf(a, b); }); }
+  FF_DEVICE float sum(float x) const {
+    return reduce(x, [](float a, float b) { return a + b; });
+  }
+  FF_DEVICE float max(float x) const {
+    return reduce(x, [](float a, float b) { return fmaxf(a, b); });
+  }
 
   // Calls body(the segment's first column).
   template <bool Resident, class Body>
   FF_DEVICE void for_each_segment(Body body) const {
     if constexpr (Resident) body(0);
-    else for (int first = 0; first < width; first += segment()) body(first);
+    else
+      for (int first = 0; first < width; first += segment()) body(first);
   }
 
   // Calls body(run, index in the run, column).
   template <class Body>
   FF_DEVICE void for_each_held(int first, Body body) const {
-    FF_UNROLL for (int run = 0; run < kRuns; ++run)
-      FF_UNROLL for (int i = 0; i < kRun; ++i) body(run, i, column(first, run) + i);
+    FF_UNROLL for (int run = 0; run < kRuns; ++run) FF_UNROLL for (int i = 0; i < kRun; ++i)
+        body(run, i, column(first, run) + i);
   }
 
   // Only columns below `limit` are touched, so a thread with no row passes 0.
   template <DType T>
-  FF_DEVICE void read(const Matrix& row, int first, int limit, Held& x) const {
-    FF_UNROLL for (int run = 0; run < kRuns; ++run) read_run<T>(row, column(first, run), limit, x[run]);
+  FF_DEVICE Fetches<T> fetch(const Matrix& row, int first, int limit) const {
+    return {{{row, column(first, 0), limit}, {row, column(first, 1), limit}}};
   }
   FF_DEVICE void read_any(const Matrix& row, int first, int limit, Held& x) const {
-    FF_UNROLL for (int run = 0; run < kRuns; ++run) read_any_run(row, column(first, run), limit, x[run]);
+    FF_UNROLL for (int run = 0; run < kRuns; ++run)
+        read_any_run(row, column(first, run), limit, x[run]);
   }
   template <DType T>
   FF_DEVICE void write(const Matrix& row, int first, int limit, const Held& x) const {
-    FF_UNROLL for (int run = 0; run < kRuns; ++run) write_run<T>(row, column(first, run), limit, x[run]);
+    FF_UNROLL for (int run = 0; run < kRuns; ++run)
+        write_run<T>(row, column(first, run), limit, x[run]);
   }
 
   // Four neighbours each make one draw, and each takes one word of all four.
@@ -86,7 +104,8 @@ struct RowPlan {
       uint32_t bits = keep_bits(dropout, row, column(first, run) / kRun) << 8 * quarter;
       bits |= __shfl_xor_sync(kWholeWarp, bits, 1);
       bits |= __shfl_xor_sync(kWholeWarp, bits, 2);
-      FF_UNROLL for (int i = 0; i < kRun; ++i) x[run][i] *= bits >> (i / 2 * 8 + 2 * quarter + i % 2) & 1 ? dropout.gain : 0.f;
+      FF_UNROLL for (int i = 0; i < kRun; ++i) x[run][i] *=
+          bits >> (i / 2 * 8 + 2 * quarter + i % 2) & 1 ? dropout.gain : 0.f;
     }
   }
 };

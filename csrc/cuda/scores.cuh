@@ -11,12 +11,14 @@ namespace ff {
 // What to add to 16 x 16 scores: the bias, or -inf where hidden. It is known before the products,
 // so a warp that finds nothing visible skips them. `KeysInRows` transposes the block.
 template <bool KeysInRows>
-FF_DEVICE bool find_visible(const Attention& call, const Sequence& sequence, int head, int first_query,
-                            int first_key, Sums& addends) {
+FF_DEVICE bool find_visible(const Attention& call, const Sequence& sequence, int head,
+                            int first_query, int first_key, Sums& addends) {
   const Span queries{first_query, first_query + kWarpRows}, keys{first_key, first_key + kWarpRows};
-  if (!call.mask && !call.bias && queries.end <= sequence.queries && sequence.keys_of_all(queries).covers(keys))
+  if (!call.mask && !call.bias && queries.end <= sequence.queries &&
+      sequence.keys_of_all(queries).covers(keys))
     return true;
-  const Matrix mask = call.mask.matrix(sequence.batch, head), bias = call.bias.matrix(sequence.batch, head);
+  const Matrix mask = call.mask.matrix(sequence.batch, head),
+               bias = call.bias.matrix(sequence.batch, head);
   bool any = false;
   FF_UNROLL for (int e = 0; e < 8; ++e) {
     const int query = first_query + (KeysInRows ? Sums::column(e) : Sums::row(e));

@@ -11,7 +11,8 @@ struct Place {
   int row, limit;
 
   template <class Call>
-  FF_DEVICE Place(const Call& call, const RowPlan& plan) : id(int64_t(blockIdx.x) * plan.block_rows + plan.slot()) {
+  FF_DEVICE Place(const Call& call, const RowPlan& plan)
+      : id(int64_t(blockIdx.x) * plan.block_rows + plan.slot()) {
     const int64_t matrix = id / call.rows;
     row = id - matrix * call.rows;
     batch = matrix / call.heads;
@@ -23,20 +24,24 @@ struct Place {
 };
 
 template <DType T, bool Resident>
-__global__ void __launch_bounds__(kMostRowThreads) softmax_kernel(const Softmax call, const RowPlan plan) {
+__global__ void __launch_bounds__(kMostRowThreads)
+    softmax_kernel(const Softmax call, const RowPlan plan) {
   const Place place(call, plan);
-  const int visible = lesser(diagonals_of(call.band, call.rows, call.width).keys_of(place.row).end, place.limit);
+  const int visible =
+      lesser(diagonals_of(call.band, call.rows, call.width).keys_of(place.row).end, place.limit);
   // Whole runs past the last visible column are never read.
   const int readable = lesser(round_up(greater(visible, 0), kRun), place.limit);
   Held x;
   const auto read_logits = [&](int first) {
     Held mask = {};
-    plan.read<T>(place.of(call.x), first, readable, x);
+    const Fetches<T> scores = plan.fetch<T>(place.of(call.x), first, readable);
     if (call.mask) plan.read_any(place.of(call.mask), first, readable, mask);
+    scores.into(x);
     const bool boolean = call.mask && call.mask.dtype == DType::kBool;
     plan.for_each_held(first, [&](int run, int i, int column) {
       const bool hidden = column >= visible || (boolean && mask[run][i] == 0.f);
-      x[run][i] = hidden ? kHidden : __fmul_rn(x[run][i], call.scale) + (boolean ? 0.f : mask[run][i]);
+      x[run][i] =
+          hidden ? kHidden : __fmul_rn(x[run][i], call.scale) + (boolean ? 0.f : mask[run][i]);
     });
   };
 
@@ -65,12 +70,15 @@ __global__ void __launch_bounds__(kMostRowThreads) softmax_kernel(const Softmax 
 }
 
 template <DType T, bool Resident>
-__global__ void __launch_bounds__(kMostRowThreads) softmax_backward_kernel(const SoftmaxGradients call, const RowPlan plan) {
+__global__ void __launch_bounds__(kMostRowThreads)
+    softmax_backward_kernel(const SoftmaxGradients call, const RowPlan plan) {
   const Place place(call, plan);
   Held p, d_p;
   const auto read = [&](int first) {
-    plan.read<T>(place.of(call.probabilities), first, place.limit, p);
-    plan.read<T>(place.of(call.d_out), first, place.limit, d_p);
+    const Fetches<T> probabilities =
+        plan.fetch<T>(place.of(call.probabilities), first, place.limit);
+    plan.fetch<T>(place.of(call.d_out), first, place.limit).into(d_p);
+    probabilities.into(p);
     plan.drop(call.dropout, place.id, first, d_p);
   };
   float delta = 0.f;
@@ -81,16 +89,19 @@ __global__ void __launch_bounds__(kMostRowThreads) softmax_backward_kernel(const
   delta = plan.sum(delta);
   plan.for_each_segment<Resident>([&](int first) {
     if (!Resident) read(first);
-    plan.for_each_held(first, [&](int run, int i, int) { p[run][i] *= (d_p[run][i] - delta) * call.scale; });
+    plan.for_each_held(
+        first, [&](int run, int i, int) { p[run][i] *= (d_p[run][i] - delta) * call.scale; });
     plan.write<T>(place.of(call.d_x), first, place.limit, p);
   });
 }
 
 template <class Call>
-void launch_over_rows(void (*resident)(Call, RowPlan), void (*streaming)(Call, RowPlan), const Call& call, Launch where) {
+void launch_over_rows(void (*resident)(Call, RowPlan), void (*streaming)(Call, RowPlan),
+                      const Call& call, Launch where) {
   const RowPlan plan(call.width);
-  launch(plan.resident() ? resident : streaming, where, ceil_div(call.batch * call.heads * call.rows, plan.block_rows),
-         plan.threads(), RowPlan::kReductionBytes, call, plan);
+  launch(plan.resident() ? resident : streaming, where,
+         ceil_div(call.batch * call.heads * call.rows, plan.block_rows), plan.threads(),
+         RowPlan::kReductionBytes, call, plan);
 }
 
 }  // namespace
@@ -103,7 +114,8 @@ void softmax_forward(const Softmax& call, Launch where) {
 
 void softmax_backward(const SoftmaxGradients& call, Launch where) {
   with_type(call.probabilities.dtype, [&]<DType T>(Type<T>) {
-    launch_over_rows(softmax_backward_kernel<T, true>, softmax_backward_kernel<T, false>, call, where);
+    launch_over_rows(softmax_backward_kernel<T, true>, softmax_backward_kernel<T, false>, call,
+                     where);
   });
 }
 

@@ -27,7 +27,8 @@ struct Sums {
   template <DType T>
   FF_DEVICE Fragment narrowed() const {
     Fragment result;
-    FF_UNROLL for (int i = 0; i < 4; ++i) result.x[i] = pack_pair<T>((*this)[2 * i], (*this)[2 * i + 1]);
+    FF_UNROLL for (int i = 0; i < 4; ++i) result.x[i] =
+        pack_pair<T>((*this)[2 * i], (*this)[2 * i + 1]);
     return result;
   }
 };
@@ -59,12 +60,14 @@ struct Tile {
   }
   FF_DEVICE Fragment transposed_fragment(int block) const {
     Fragment result;
-    load_matrices<true>(result.x, at(lane_id() % 8 + lane_id() / 16 * 8, 16 * block + lane_id() / 8 % 2 * 8));
+    load_matrices<true>(result.x,
+                        at(lane_id() % 8 + lane_id() / 16 * 8, 16 * block + lane_id() / 8 % 2 * 8));
     return result;
   }
   FF_DEVICE void put(int block, const Fragment& fragment) const {
-    FF_UNROLL for (int i = 0; i < 4; ++i)
-      *reinterpret_cast<uint32_t*>(at(Sums::row(2 * i), 16 * block + Sums::column(2 * i))) = fragment.x[i];
+    FF_UNROLL for (int i = 0; i < 4; ++i) *
+        reinterpret_cast<uint32_t*>(at(Sums::row(2 * i), 16 * block + Sums::column(2 * i))) =
+        fragment.x[i];
   }
 
   // The whole block starts filling `height` rows; what lies outside rows x width becomes zero.
@@ -74,35 +77,41 @@ struct Tile {
       const int row = index / kChunks, column = index % kChunks * 8;
       if (chunked) {
         const bool valid = row < rows && column < width;
-        copy_async(at(row, column), valid ? source.row<uint16_t>(row) + column : source.row<uint16_t>(0), valid);
+        copy_async(at(row, column),
+                   valid ? source.row<uint16_t>(row) + column : source.row<uint16_t>(0), valid);
         continue;
       }
-      _Pragma("unroll 1") for (int c = column; c < column + 8; ++c)
-        *reinterpret_cast<uint16_t*>(at(row, c)) = row < rows && c < width ? *element<uint16_t>(source, row, c) : 0;
+      FF_ROLLED for (int c = column; c < column + 8; ++c) *
+          reinterpret_cast<uint16_t*>(at(row, c)) =
+          row < rows && c < width ? *element<uint16_t>(source, row, c) : 0;
     }
   }
 
   // One warp writes its sums out through 16 rows of this tile, which turns them into whole chunks.
   template <DType T>
-  FF_DEVICE void drain(const Sums (&sums)[Width / 16], const Matrix& target, int rows, int width) const {
+  FF_DEVICE void drain(const Sums (&sums)[Width / 16], const Matrix& target, int rows,
+                       int width) const {
     __syncwarp();
-    FF_UNROLL for (int block = 0; block < Width / 16; ++block) put(block, sums[block].template narrowed<T>());
+    FF_UNROLL for (int block = 0; block < Width / 16; ++block)
+        put(block, sums[block].template narrowed<T>());
     __syncwarp();
     const bool chunked = in_chunks(target, width);
     for (int index = lane_id(); index < lesser(rows, 16) * kChunks; index += 32) {
       const int row = index / kChunks, column = index % kChunks * 8;
       if (chunked && column < width) {
-        *reinterpret_cast<Bytes16*>(target.row<uint16_t>(row) + column) = *reinterpret_cast<Bytes16*>(at(row, column));
+        *reinterpret_cast<Bytes16*>(element<uint16_t>(target, row, column)) =
+            *reinterpret_cast<Bytes16*>(at(row, column));
         continue;
       }
-      _Pragma("unroll 1") for (int c = column; c < lesser(column + 8, width); ++c)
-        *element<uint16_t>(target, row, c) = *reinterpret_cast<uint16_t*>(at(row, c));
+      FF_ROLLED for (int c = column; c < lesser(column + 8, width); ++c) *
+          element<uint16_t>(target, row, c) = *reinterpret_cast<uint16_t*>(at(row, c));
     }
   }
 
  private:
   static FF_DEVICE bool in_chunks(const Matrix& matrix, int width) {
-    return matrix.column_stride == 1 && width % 8 == 0 && matrix.row_stride % 8 == 0 && aligned(matrix.data, 16);
+    return matrix.column_stride == 1 && width % 8 == 0 && matrix.row_stride % 8 == 0 &&
+           aligned(matrix.data, 16);
   }
 };
 
@@ -110,14 +119,16 @@ struct Tile {
 template <DType T, int Width>
 FF_DEVICE Sums row_products(Tile<Width> a, Tile<Width> b) {
   Sums sums;
-  FF_UNROLL for (int block = 0; block < Width / 16; ++block) add_product<T>(sums, a.fragment(block), b.fragment(block));
+  FF_UNROLL for (int block = 0; block < Width / 16; ++block)
+      add_product<T>(sums, a.fragment(block), b.fragment(block));
   return sums;
 }
 
 // sums += weights * the first 16 rows of b
 template <DType T, int Width>
 FF_DEVICE void add_weighted_rows(Sums (&sums)[Width / 16], const Fragment& weights, Tile<Width> b) {
-  FF_UNROLL for (int block = 0; block < Width / 16; ++block) add_product<T>(sums[block], weights, b.transposed_fragment(block));
+  FF_UNROLL for (int block = 0; block < Width / 16; ++block)
+      add_product<T>(sums[block], weights, b.transposed_fragment(block));
 }
 
 }  // namespace ff

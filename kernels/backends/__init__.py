@@ -16,4 +16,8 @@ class Backend(Protocol):
     def declines(self, call: ForwardCall) -> str | None: ...
 
 
-BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "triton": TritonBackend(), "cuda": CudaBackend()}
+BACKENDS: dict[str, Backend] = {
+    "cpu": CpuBackend(),
+    "triton": TritonBackend(),
+    "cuda": CudaBackend(),
+}

@@ -41,7 +41,9 @@ _BACKWARD = Kernel(
 def _remember(ctx: Any, call: LayerNormCall, outputs: tuple[Tensor, Tensor | None, Tensor]) -> None:
     out, total, moments = outputs
     ctx.mark_non_differentiable(moments)
-    ctx.save_for_backward(call.x if call.residual is None else total, call.weight, moments, call.seed)
+    ctx.save_for_backward(
+        call.x if call.residual is None else total, call.weight, moments, call.seed
+    )
     ctx.eps, ctx.dropout_options = call.eps, call[-2:]
     own_d_x = call.seed is not None or call.x.dtype != out.dtype
     ctx.d_x_dtype = KERNEL_DTYPES.index(call.x.dtype) if own_d_x else -1

@@ -59,14 +59,16 @@ class Kernel:
         self,
         name: str,
         call_type: Any,
-        allocate: Callable[..., tuple],
+        allocate: Callable[..., Any],
         returns: str,
         extras: str = "",
         check: Callable[[Any], None] | None = None,
     ) -> None:
         self._name, self._call_type, self._allocate, self._check = name, call_type, allocate, check
         self._fields = len(call_type._fields)
-        fields = [f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in call_type.__annotations__.items()]
+        fields = [
+            f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in call_type.__annotations__.items()
+        ]
         parameters = ", ".join(filter(None, [*fields, extras, "str backend"]))
         _LIBRARY.define(f"{name}({parameters}) -> {returns}", tags=[torch.Tag.pt2_compliant_tag])
         self.op = getattr(torch.ops.fusedformer, name).default
@@ -121,7 +123,7 @@ class Differentiable:
             return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
         def set_up_op(ctx: Any, inputs: tuple, output: tuple) -> None:
-            set_up(ctx, *kernel._unflatten(inputs), output, inputs[-1])
+            set_up(ctx, kernel._unflatten(inputs)[0], output, inputs[-1])
 
         def forward(ctx: Any, *arguments: Any) -> tuple:
             call, backend = arguments[-2:]
@@ -131,7 +133,9 @@ class Differentiable:
 
         torch.library.register_autograd(kernel.op, backward, setup_context=set_up_op, lib=_LIBRARY)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        self.function: Any = type(f"fusedformer_{kernel._name}", (torch.autograd.Function,), methods)
+        self.function: Any = type(
+            f"fusedformer_{kernel._name}", (torch.autograd.Function,), methods
+        )
         self.op, self._kernel, self._inputs = kernel.op, kernel, inputs
 
     def __call__(self, backend: str, call: Any) -> Any:

@@ -18,7 +18,14 @@ _NAMES = Names("query", "key", "value", "attention_mask", "position_bias")
 # in the mask. Any other is refused, because ignoring it could change the result.
 _HARMLESS = {
     *("use_cache", "cache_position", "past_key_values", "position_ids", "position_embeddings"),
-    *("sliding_window", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "deterministic"),
+    *(
+        "sliding_window",
+        "cu_seq_lens_k",
+        "max_length_q",
+        "max_length_k",
+        "seq_idx",
+        "deterministic",
+    ),
     *("output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"),
     *("labels", "shift_labels", "num_items_in_batch", "input_ids", "token_type_ids"),
     *("encoder_hidden_states", "encoder_attention_mask", "interpolate_pos_encoding"),
@@ -85,7 +92,11 @@ def attention_forward(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, length, size) tensors and gives (batch, length, heads, size)."""
-    unknown = [name for name, x in others.items() if name not in _HARMLESS and x is not None and x is not False]
+    unknown = [
+        name
+        for name, x in others.items()
+        if name not in _HARMLESS and x is not None and x is not False
+    ]
     if cu_seq_lens_q is not None and attention_mask is None and len(cu_seq_lens_q) > len(query) + 1:
         unknown.append("cu_seq_lens_q without a mask")
     if unknown:
@@ -103,7 +114,8 @@ def attention_forward(
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         band = CAUSAL_FROM_START if causal and query.shape[2] > 1 else EVERYTHING
     elif mask.dtype != torch.bool:
-        mask, bias = None, mask if bias is None else bias + mask
+        bias = mask if bias is None else bias + mask
+        mask = None
     if query.shape[0] != key.shape[0]:
         query = query.expand(key.shape[0], -1, -1, -1)
     out = attend(

@@ -14,7 +14,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct dim3 {
   unsigned x;
@@ -37,13 +37,16 @@ bool in_shared_memory(const void* pointer, int size);
 void start_copy(void* target, const void* source, bool valid);
 void close_copy_group();
 void finish_copies(int pending_groups);
-bool run_grid(unsigned blocks, unsigned threads, size_t shared, size_t shared_limit, const std::function<void()>& kernel);
+bool run_grid(unsigned blocks, unsigned threads, size_t shared, size_t shared_limit,
+              const std::function<void()>& kernel);
 const char* last_failure();
 
 template <class T>
 struct Offers {
   const char* slots;
-  const T& operator[](int lane) const { return *reinterpret_cast<const T*>(slots + lane * kSlotBytes); }
+  const T& operator[](int lane) const {
+    return *reinterpret_cast<const T*>(slots + lane * kSlotBytes);
+  }
 };
 
 template <class T>
@@ -60,9 +63,13 @@ inline void __syncthreads() { emulation::block_barrier(); }
 inline void __syncwarp() { emulation::exchange(0); }
 
 template <class T>
-T __shfl_sync(unsigned, T x, int lane) { return emulation::exchange(x)[lane % 32]; }
+T __shfl_sync(unsigned, T x, int lane) {
+  return emulation::exchange(x)[lane % 32];
+}
 template <class T>
-T __shfl_xor_sync(unsigned, T x, int distance) { return emulation::exchange(x)[(threadIdx.x ^ distance) % 32]; }
+T __shfl_xor_sync(unsigned, T x, int distance) {
+  return emulation::exchange(x)[(threadIdx.x ^ distance) % 32];
+}
 
 inline bool __any_sync(unsigned, bool x) {
   const auto offers = emulation::exchange(x);
@@ -107,10 +114,13 @@ cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
 }
 
 template <class... Parameters, class... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments... arguments) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments... arguments) {
   static_assert((sizeof(Parameters) + ...) <= 4096, "a kernel's parameters must fit 4 KB");
-  const size_t limit = emulation::shared_limits.try_emplace(reinterpret_cast<void*>(kernel), 48 << 10).first->second;
-  const bool finished = emulation::run_grid(config->gridDim.x, config->blockDim.x, config->dynamicSmemBytes, limit,
-                                            [&] { kernel(arguments...); });
+  const size_t limit =
+      emulation::shared_limits.try_emplace(reinterpret_cast<void*>(kernel), 48 << 10).first->second;
+  const bool finished =
+      emulation::run_grid(config->gridDim.x, config->blockDim.x, config->dynamicSmemBytes, limit,
+                          [&] { kernel(arguments...); });
   return finished ? cudaSuccess : cudaErrorLaunchFailure;
 }

@@ -69,8 +69,9 @@ void fiber_main() {
 }
 
 UNINSTRUMENTED void resume(unsigned thread) {
-  static char* stacks = static_cast<char*>(
-      mmap(nullptr, kMostThreads * kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  static char* stacks =
+      static_cast<char*>(mmap(nullptr, kMostThreads * kStackBytes, PROT_READ | PROT_WRITE,
+                              MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   static ucontext_t start;
   threadIdx.x = thread;
   if (__builtin_setjmp(scheduler_point)) return;
@@ -95,7 +96,8 @@ State run_warp(unsigned warp) {
     const unsigned twist = order_generator() % 32;
     for (unsigned lane = 0; lane < 32 && !failure; ++lane) resume(32 * warp + (lane ^ twist));
     const Fiber* lanes = fibers + 32 * warp;
-    if (!failure && std::any_of(lanes, lanes + 32, [&](const Fiber& lane) { return lane.state != lanes->state; }))
+    if (!failure && std::any_of(lanes, lanes + 32,
+                                [&](const Fiber& lane) { return lane.state != lanes->state; }))
       failure = "the lanes of a warp diverged at a barrier";
     if (failure || lanes->state != State::kAtWarpBarrier) return lanes->state;
   }
@@ -103,10 +105,13 @@ State run_warp(unsigned warp) {
 
 void run_block(unsigned threads) {
   std::memset(shared, kPoison, shared_size);
-  for (unsigned thread = 0; thread < threads; ++thread) fibers[thread].exchanges = fibers[thread].groups = 0;
+  for (unsigned thread = 0; thread < threads; ++thread)
+    fibers[thread].exchanges = fibers[thread].groups = 0;
   for (unsigned finished = 0; !finished && !failure;) {
-    for (const unsigned warp : shuffled(threads / 32)) finished += run_warp(warp) == State::kFinished;
-    if (!failure && finished && finished < threads / 32) failure = "some warps ended while others wait at a barrier";
+    for (const unsigned warp : shuffled(threads / 32))
+      finished += run_warp(warp) == State::kFinished;
+    if (!failure && finished && finished < threads / 32)
+      failure = "some warps ended while others wait at a barrier";
   }
 }
 
@@ -155,11 +160,13 @@ void finish_copies(int pending_groups) {
 
 const char* last_failure() { return failure; }
 
-bool run_grid(unsigned blocks, unsigned threads, size_t bytes, size_t limit, const std::function<void()>& kernel) {
+bool run_grid(unsigned blocks, unsigned threads, size_t bytes, size_t limit,
+              const std::function<void()>& kernel) {
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
   failure = nullptr;
-  if (!blocks || !threads || threads > kMostThreads || threads % 32) failure = "invalid grid or block size";
+  if (!blocks || !threads || threads > kMostThreads || threads % 32)
+    failure = "invalid grid or block size";
   if (bytes > std::min(limit, kMostShared)) failure = "too much shared memory";
   void* allocation = nullptr;
   if (failure || posix_memalign(&allocation, 128, bytes)) return false;

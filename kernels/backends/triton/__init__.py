@@ -5,8 +5,6 @@ from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 
-import torch
-
 from fusedformer.kernels.calls import ForwardCall
 
 _INSTALLED = find_spec("triton") is not None

@@ -41,7 +41,7 @@ def attention_backward(
     sequences, heads, kv_heads = lengths[0], call.q.shape[1], call.k.shape[1]
     bias_view = view_of(d_bias)
     bias_facts = _bias_facts(bias_view, (sequences, heads, *lengths[1:3]))
-    gradients = Gradients(*views, bias_view, stats, d_lse, delta, *bias_facts)
+    gradients = Gradients._make((*views, bias_view, stats, d_lse, delta, *bias_facts))
 
     def run_queries(tiling: Tiling) -> None:
         layout = layout_of(call, tiling, tiling.rows)

@@ -29,7 +29,14 @@ from fusedformer.kernels.backends.triton.scores import (
     row_products,
     to_units,
 )
-from fusedformer.kernels.backends.triton.tensors import Inputs, Rows, View, load_block, store_block, view_of
+from fusedformer.kernels.backends.triton.tensors import (
+    Inputs,
+    Rows,
+    View,
+    load_block,
+    store_block,
+    view_of,
+)
 from fusedformer.kernels.backends.triton.tiles import (
     Layout,
     Sequence,
@@ -90,7 +97,9 @@ def _attend(
 
 
 @triton.jit
-def _merge(running: tl.tuple, row_max: tl.tensor, total: tl.tensor, values: tl.tensor, inputs: Inputs) -> tl.tuple:
+def _merge(
+    running: tl.tuple, row_max: tl.tensor, total: tl.tensor, values: tl.tensor, inputs: Inputs
+) -> tl.tuple:
     joint = tl.maximum(running[0], row_max)
     old = exp_units(running[0] - shift_for(joint), inputs)
     new = exp_units(row_max - shift_for(joint), inputs)
@@ -130,7 +139,9 @@ def forward_kernel(
     problem = tl.program_id(0) // tile_programs
     head_block, part = problem % HEAD_BLOCKS, tl.program_id(1)
     chunk = tl.program_id(2) if layout.CHUNKS > 1 else 0
-    sequence = sequence_at(problem // HEAD_BLOCKS, sequences, inputs, queries, keys, left, right, layout)
+    sequence = sequence_at(
+        problem // HEAD_BLOCKS, sequences, inputs, queries, keys, left, right, layout
+    )
     # The last tiles see the most keys under causality, so they start first.
     tile = tile_programs - 1 - tl.program_id(0) % tile_programs
     while tile * layout.TILE_QUERIES < sequence.queries:
@@ -160,7 +171,9 @@ def forward_kernel(
                 begin = tiles.begin + part * share
                 end = tl.minimum(begin + share, tiles.end)
                 tiles = TileRange(begin, tiles.whole_begin, tiles.whole_end, end)
-            first_state = sequence.batch * states_batch + head_block * states_head + tile * states_row
+            first_state = (
+                sequence.batch * states_batch + head_block * states_head + tile * states_row
+            )
             state = (q, q_rows, kv_head, head, query, chunk)
             stop = tiles.begin
             while stop < tiles.end:
@@ -179,7 +192,9 @@ def forward_kernel(
                 running = _merge(running, sinks, 1.0, 0.0, inputs)
             shift, inverse_sum = shift_for(running[0]), inverse_or_zero(running[1])
             values = running[2] * (inverse_sum * inputs.keep_gain)[:, None]
-            store_block(query_rows(out, sequence, head, query, valid), chunk, values, layout.VALUE_DIM)
+            store_block(
+                query_rows(out, sequence, head, query, valid), chunk, values, layout.VALUE_DIM
+            )
             tl.store(stats + ids, shift, valid)
             tl.store(stats + all_rows + ids, inverse_sum, valid)
             if WITH_LSE:

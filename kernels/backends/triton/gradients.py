@@ -27,13 +27,17 @@ class Gradients(NamedTuple):
 
 
 @triton.jit
-def load_stats(gradients: Gradients, ids: tl.tensor, valid: tl.tensor, all_rows: tl.tensor) -> tl.tuple:
+def load_stats(
+    gradients: Gradients, ids: tl.tensor, valid: tl.tensor, all_rows: tl.tensor
+) -> tl.tuple:
     """The shift and the inverse sum that turn logits into probabilities."""
     return load(gradients.stats + ids, valid), load(gradients.stats + all_rows + ids, valid)
 
 
 @triton.jit
-def finish_delta(products: tl.tensor, gradients: Gradients, ids: tl.tensor, valid: tl.tensor) -> tl.tensor:
+def finish_delta(
+    products: tl.tensor, gradients: Gradients, ids: tl.tensor, valid: tl.tensor
+) -> tl.tensor:
     if gradients.d_lse is not None:
         products -= load(gradients.d_lse + ids, valid)
     tl.store(gradients.delta + ids, products, valid)

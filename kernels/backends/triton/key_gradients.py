@@ -71,7 +71,10 @@ def _accumulate(
     key = first_key + tl.arange(0, layout.TILE_KEYS)
     for tile in range(begin, end):
         query = tile * layout.TILE_ROWS + tl.arange(0, layout.TILE_ROWS)
-        valid, ids = existing(query, sequence.queries, MASKED), row_ids(sequence, head, query, layout)
+        valid, ids = (
+            existing(query, sequence.queries, MASKED),
+            row_ids(sequence, head, query, layout),
+        )
         q_rows = query_rows(inputs.q, sequence, head, query, valid)
         d_out_rows = query_rows(gradients.d_out, sequence, head, query, valid)
         q = load_block(q_rows, chunk, layout.DIM, layout.DIM_BLOCK, layout.CHUNKS)
@@ -143,7 +146,9 @@ def keys_kernel(
     problem = first_problem + tl.program_id(0) // tile_programs * problem_step
     kv_head = problem % KV_HEADS
     chunk = tl.program_id(1) if layout.CHUNKS > 1 else 0
-    sequence = sequence_at(problem // KV_HEADS, sequences, inputs, queries, keys, left, right, layout)
+    sequence = sequence_at(
+        problem // KV_HEADS, sequences, inputs, queries, keys, left, right, layout
+    )
     tile = tl.program_id(0) % tile_programs
     while tile * layout.TILE_KEYS < tl.maximum(sequence.keys, 1 if ALONE else 0):
         first_key = tile * layout.TILE_KEYS
@@ -167,7 +172,9 @@ def keys_kernel(
                 first_state = sequence.batch * states_batch + head * states_head + tile
                 stop = tiles.begin
                 while stop < tiles.end:
-                    start, middle, stop = next_runs(stop, tiles, inputs, states, first_state, states_row)
+                    start, middle, stop = next_runs(
+                        stop, tiles, inputs, states, first_state, states_row
+                    )
                     sums = _accumulate(
                         sums, start, middle, head, state, inputs, gradients, sequence, layout,
                         True, False,

@@ -23,7 +23,9 @@ def chip_of(device: torch.device) -> Chip:
     if device.type == "cpu":
         return _INTERPRETED
     found = torch.cuda.get_device_properties(device)
-    name = found.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{found.major}{found.minor}"
+    name = (
+        found.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{found.major}{found.minor}"
+    )
     return Chip(name, found.multi_processor_count)
 
 

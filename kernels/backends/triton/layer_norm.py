@@ -18,7 +18,9 @@ _WIDEST_BACKWARD = 8192
 
 
 @triton.jit
-def _block(ids: tl.tensor, rows: tl.tensor, first: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
+def _block(
+    ids: tl.tensor, rows: tl.tensor, first: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tuple:
     """Some columns of some rows: (row ids, first column, columns, which exist, width)."""
     columns = first + tl.arange(0, COLUMNS)
     return ids, first, columns, (ids < rows)[:, None] & (columns < width)[None, :], width
@@ -65,7 +67,13 @@ def _normalise(values: tl.tensor, moments: tl.tuple, block: tl.tuple) -> tl.tens
 
 @triton.jit
 def _write(
-    values: tl.tensor, moments: tl.tuple, weight: View, bias: View, out: View, total: View, block: tl.tuple
+    values: tl.tensor,
+    moments: tl.tuple,
+    weight: View,
+    bias: View,
+    out: View,
+    total: View,
+    block: tl.tuple,
 ) -> None:
     if total is not None:
         store(_at(total, block), values, block[3])
@@ -104,7 +112,9 @@ def layer_norm_kernel(
     else:
         mean = tl.zeros((ROWS,), tl.float32)
         for first in range(0, width, COLUMNS):
-            mean += tl.sum(_gather(x, residual, dropout, _block(ids, rows, first, width, COLUMNS)), 1)
+            mean += tl.sum(
+                _gather(x, residual, dropout, _block(ids, rows, first, width, COLUMNS)), 1
+            )
         mean /= width
         linear, squared = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
         for first in range(0, width, COLUMNS):
@@ -120,7 +130,9 @@ def layer_norm_kernel(
 
 
 @triton.jit
-def _read_gradient(total: View, weight: View, d_out: View, moments: tl.tuple, block: tl.tuple) -> tl.tuple:
+def _read_gradient(
+    total: View, weight: View, d_out: View, moments: tl.tuple, block: tl.tuple
+) -> tl.tuple:
     """The normalised input, the output's gradient, and the normalised input's gradient."""
     unit = _normalise(load(_at(total, block), block[3]), moments, block)
     gradient = load(_at(d_out, block), block[3])
@@ -132,7 +144,13 @@ def _read_gradient(total: View, weight: View, d_out: View, moments: tl.tuple, bl
 
 @triton.jit
 def _write_gradient(
-    d_centred: tl.tensor, moments: tl.tuple, d_sum_out: View, d_sum: View, d_x: View, dropout: tl.tuple, block: tl.tuple
+    d_centred: tl.tensor,
+    moments: tl.tuple,
+    d_sum_out: View,
+    d_sum: View,
+    d_x: View,
+    dropout: tl.tuple,
+    block: tl.tuple,
 ) -> None:
     gradient = d_centred * moments[2][:, None]
     if d_sum_out is not None:

@@ -54,7 +54,9 @@ def summary_kernel(
     _, head, query, valid = tile_rows(matrix % head_blocks, tile, queries, layout)
     key = (cell % key_tiles * layout.TILE_KEYS + tl.arange(0, layout.TILE_KEYS))[None, :]
     # A learned bias is settled by its first row.
-    state = _tile_state(mask, bias, batch, tl.min(head), tile * layout.TILE_QUERIES, key, key < keys)
+    state = _tile_state(
+        mask, bias, batch, tl.min(head), tile * layout.TILE_QUERIES, key, key < keys
+    )
     if state != PARTIAL:
         inside = valid[:, None] & (key < keys)
         state = _tile_state(mask, bias, batch, head[:, None], query[:, None], key, inside)

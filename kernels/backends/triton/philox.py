@@ -21,7 +21,9 @@ def keep_mask(
     low, high = row_ids.to(tl.uint32)[:, None], (row_ids >> 32).to(tl.uint32)[:, None]
     a, b, c, d = tl.philox(tl.load(seed), counters, zeros + low, zeros + high, zeros, _ROUNDS)
     words = tl.join(tl.join(a, c), tl.join(b, d))
-    kept = tl.join((words & 0xFFFF).to(tl.int32) >= threshold, (words >> 16).to(tl.int32) >= threshold)
+    kept = tl.join(
+        (words & 0xFFFF).to(tl.int32) >= threshold, (words >> 16).to(tl.int32) >= threshold
+    )
     # The axes are row, group, counter, word, half.
     kept = tl.reshape(kept, (ROWS, WIDTH // 32, 4, 4, 2))
     return tl.reshape(tl.permute(kept, (0, 1, 3, 2, 4)), (ROWS, WIDTH))

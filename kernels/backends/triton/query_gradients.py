@@ -51,7 +51,9 @@ def _accumulate(
             ids, first = row_ids(sequence, head, query, layout), tile * layout.TILE_KEYS
             kept = keep_mask(inputs.seed, inputs.drop_threshold, ids, first, layout.TILE_KEYS)
             d_weights = tl.where(kept, d_weights * inputs.keep_gain, 0.0)
-        d_scores = exp_units(logits - shift[:, None], inputs) * (d_weights - delta[:, None]) * slopes
+        d_scores = (
+            exp_units(logits - shift[:, None], inputs) * (d_weights - delta[:, None]) * slopes
+        )
         d_q = dot(narrow(d_scores, k.dtype), k, d_q, layout.PRECISION)
     return d_q
 
@@ -76,7 +78,9 @@ def queries_kernel(
     problem = tl.program_id(0) // tile_programs
     head = problem % layout.HEADS
     chunk = tl.program_id(1) if layout.CHUNKS > 1 else 0
-    sequence = sequence_at(problem // layout.HEADS, sequences, inputs, queries, keys, left, right, layout)
+    sequence = sequence_at(
+        problem // layout.HEADS, sequences, inputs, queries, keys, left, right, layout
+    )
     tile = tile_programs - 1 - tl.program_id(0) % tile_programs
     while tile * layout.TILE_ROWS < sequence.queries:
         query = tile * layout.TILE_ROWS + tl.arange(0, layout.TILE_ROWS)

@@ -36,11 +36,15 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def _place(heads: tl.tensor, rows: tl.tensor, all_rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr) -> Place:
+def _place(
+    heads: tl.tensor, rows: tl.tensor, all_rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr
+) -> Place:
     # Dividing in 32 bits is much cheaper, and `all_rows` has 64 only if it needs them.
     ids = tl.program_id(0).to(all_rows.dtype) * ROWS + tl.arange(0, ROWS)
     matrix = ids // rows
-    return Place(ids.to(tl.int64), matrix // heads, matrix % heads, ids % rows, ids < all_rows, width)
+    return Place(
+        ids.to(tl.int64), matrix // heads, matrix % heads, ids % rows, ids < all_rows, width
+    )
 
 
 @triton.jit
@@ -100,7 +104,14 @@ def softmax_kernel(
     if RESIDENT:
         logits = _logits(x, mask, scale, last, place, columns)
         weights = tl.exp2((logits - shift_for(tl.max(logits, 1))[:, None]) * LOG2_E)
-        _write(out, undropped, weights * inverse_or_zero(tl.sum(weights, 1))[:, None], dropout, place, 0)
+        _write(
+            out,
+            undropped,
+            weights * inverse_or_zero(tl.sum(weights, 1))[:, None],
+            dropout,
+            place,
+            0,
+        )
     else:
         row_max, total = tl.full((ROWS,), HIDDEN, tl.float32), tl.zeros((ROWS,), tl.float32)
         for first in range(0, width, COLUMNS):
@@ -117,7 +128,12 @@ def softmax_kernel(
 
 @triton.jit
 def _read_gradient(
-    probabilities: View, d_out: View, dropout: tl.tuple, place: Place, first: tl.tensor, COLUMNS: tl.constexpr
+    probabilities: View,
+    d_out: View,
+    dropout: tl.tuple,
+    place: Place,
+    first: tl.tensor,
+    COLUMNS: tl.constexpr,
 ) -> tl.tuple:
     columns = first + tl.arange(0, COLUMNS)
     pointers, inside = _at(d_out, place, columns)

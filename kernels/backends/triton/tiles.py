@@ -53,7 +53,9 @@ class TileRange(NamedTuple):
 
 
 @triton.jit
-def _packed_span(offsets: tl.tensor, index: tl.tensor, count: tl.tensor, total: tl.tensor) -> tl.tuple:
+def _packed_span(
+    offsets: tl.tensor, index: tl.tensor, count: tl.tensor, total: tl.tensor
+) -> tl.tuple:
     """Offsets are unchecked, so clamped. The outer indices are the tokens outside all sequences."""
     begin = tl.minimum(tl.maximum(tl.load(offsets + index - 1, index > 0, 0), 0), total)
     end = tl.minimum(tl.maximum(tl.load(offsets + index, index < count - 1, total), begin), total)
@@ -88,14 +90,18 @@ def sequence_at(
 def query_rows(
     view: View, sequence: Sequence, head: tl.tensor, query: tl.tensor, valid: tl.tensor
 ) -> Rows:
-    return Rows(row_starts(view, sequence.batch, head, sequence.first_query + query), valid, view.column)
+    return Rows(
+        row_starts(view, sequence.batch, head, sequence.first_query + query), valid, view.column
+    )
 
 
 @triton.jit
 def key_rows(
     view: View, sequence: Sequence, kv_head: tl.tensor, key: tl.tensor, valid: tl.tensor
 ) -> Rows:
-    return Rows(row_starts(view, sequence.batch, kv_head, sequence.first_key + key), valid, view.column)
+    return Rows(
+        row_starts(view, sequence.batch, kv_head, sequence.first_key + key), valid, view.column
+    )
 
 
 @triton.jit
@@ -115,7 +121,9 @@ def row_ids(sequence: Sequence, head: tl.tensor, query: tl.tensor, layout: Layou
 
 
 @triton.jit
-def tile_rows(head_block: tl.tensor, tile: tl.tensor, queries: tl.tensor, layout: Layout) -> tl.tuple:
+def tile_rows(
+    head_block: tl.tensor, tile: tl.tensor, queries: tl.tensor, layout: Layout
+) -> tl.tuple:
     """The KV head of a query tile, and the head, query and existence of each of its rows."""
     TILE_HEADS: tl.constexpr = layout.TILE_ROWS // layout.TILE_QUERIES
     BLOCKS: tl.constexpr = (layout.GROUP + TILE_HEADS - 1) // TILE_HEADS
@@ -163,7 +171,9 @@ def query_tiles(sequence: Sequence, tile: tl.tensor, layout: Layout) -> TileRang
         first, last, -sequence.upper, -sequence.lower, sequence.queries, layout.TILE_QUERIES
     )
     ragged = first + layout.TILE_KEYS > sequence.keys
-    return TileRange(found.begin, found.whole_begin, tl.where(ragged, 0, found.whole_end), found.end)
+    return TileRange(
+        found.begin, found.whole_begin, tl.where(ragged, 0, found.whole_end), found.end
+    )
 
 
 @triton.jit
@@ -190,7 +200,9 @@ def next_runs(
     else:
         index = tile + tl.arange(0, 32)
         limit = tl.minimum(tile + 32, tiles.end)
-        state = tl.load(states + first + index.to(tl.int64) * step, index < limit, EMPTY).to(tl.int32)
+        state = tl.load(states + first + index.to(tl.int64) * step, index < limit, EMPTY).to(
+            tl.int32
+        )
         covered = (index >= tiles.whole_begin) & (index < tiles.whole_end)
         state = tl.where(covered, state, tl.minimum(state, PARTIAL))
         start = tl.min(tl.where(state != EMPTY, index, limit))

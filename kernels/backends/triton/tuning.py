@@ -79,7 +79,9 @@ def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:
 _fitted: dict[tuple, Tiling] = {}
 
 
-def run_fitting(run: Callable[[Tiling], None], tiling: Tiling, kernel: str, call: AttentionCall) -> None:
+def run_fitting(
+    run: Callable[[Tiling], None], tiling: Tiling, kernel: str, call: AttentionCall
+) -> None:
     """Calls `run` with ever smaller tilings until one fits the GPU's shared memory.
 
     Only the compiler knows what a kernel needs. Triton refuses a kernel before it starts.

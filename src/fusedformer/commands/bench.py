@@ -15,18 +15,34 @@ from fusedformer.transformer.processes import choose_device
 
 
 def declare(parser: ArgumentParser) -> None:
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(suites.NAMES)} (default: all)")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"{', '.join(suites.NAMES)} (default: all)"
+    )
     parser.add_argument("--quick", action="store_true", help="fewer rounds and no compiled peers")
-    parser.add_argument("--out", type=Path, default=Path("results"), metavar="DIR", help="default: results")
-    parser.add_argument("--report", type=Path, metavar="F", help="only write the report for these results")
-    parser.add_argument("--compare", type=Path, nargs=2, metavar="F", help="only compare two files of results")
+    parser.add_argument(
+        "--out", type=Path, default=Path("results"), metavar="DIR", help="default: results"
+    )
+    parser.add_argument(
+        "--report", type=Path, metavar="F", help="only write the report for these results"
+    )
+    parser.add_argument(
+        "--compare", type=Path, nargs=2, metavar="F", help="only compare two files of results"
+    )
     add_device(parser)
     own = parser.add_argument_group("a shape of your own, for one kernel suite")
-    own.add_argument("--shape", metavar="SIZES", help="attention: B,H,L,S,D; softmax and layer_norm: ROWS,WIDTH")
+    own.add_argument(
+        "--shape", metavar="SIZES", help="attention: B,H,L,S,D; softmax and layer_norm: ROWS,WIDTH"
+    )
     own.add_argument("--dtype", choices=DTYPES, help="default: fp32 on the CPU and bf16 on a GPU")
     own.add_argument("--mask", choices=MASKS, default="none", help="for attention")
     own.add_argument("--kv-heads", type=int, default=0, metavar="N", help="for attention")
-    own.add_argument("--dropout", type=float, default=0.0, metavar="P", help="for layer_norm, also adds a residual")
+    own.add_argument(
+        "--dropout",
+        type=float,
+        default=0.0,
+        metavar="P",
+        help="for layer_norm, also adds a residual",
+    )
     own.add_argument("--forward", action="store_true", help="leave out the backward pass")
 
 
@@ -35,7 +51,9 @@ def _own_case(suite: str, arguments: Namespace, session: Session) -> Case:
     sizes = tuple(int(part) for part in parts if part.strip().isdecimal())
     wanted = "B,H,L,S,D" if suite == "attention" else "ROWS,WIDTH"
     if not len(parts) == len(sizes) == wanted.count(",") + 1 or 0 in sizes:
-        raise InputError(f"--shape for {suite} must be positive sizes {wanted}, not {arguments.shape}")
+        raise InputError(
+            f"--shape for {suite} must be positive sizes {wanted}, not {arguments.shape}"
+        )
     if not 0 <= arguments.dropout < 1:
         raise InputError(f"--dropout must be at least 0 and below 1, not {arguments.dropout}")
     dtype = arguments.dtype or ("bf16" if session.on_gpu else "fp32")
@@ -46,7 +64,9 @@ def _own_case(suite: str, arguments: Namespace, session: Session) -> Case:
     if arguments.kv_heads < 0 or heads % (arguments.kv_heads or 1):
         raise InputError(f"--kv-heads must divide the {heads} heads")
     options = (arguments.kv_heads, arguments.mask, arguments.dropout, dtype, not arguments.forward)
-    return case_for(f"own shape, mask {arguments.mask}", Shape(batch, heads, queries, keys, dim, *options))
+    return case_for(
+        f"own shape, mask {arguments.mask}", Shape(batch, heads, queries, keys, dim, *options)
+    )
 
 
 def _measure(arguments: Namespace) -> suites.Results:
@@ -58,7 +78,13 @@ def _measure(arguments: Namespace) -> suites.Results:
         if arguments.suites not in (["attention"], ["softmax"], ["layer_norm"]):
             raise InputError("--shape needs one suite: attention, softmax or layer_norm")
         plan = {arguments.suites[0]: [_own_case(arguments.suites[0], arguments, session)]}
-    elif arguments.dtype or arguments.mask != "none" or arguments.kv_heads or arguments.dropout or arguments.forward:
+    elif (
+        arguments.dtype
+        or arguments.mask != "none"
+        or arguments.kv_heads
+        or arguments.dropout
+        or arguments.forward
+    ):
         raise InputError("--dtype, --mask, --kv-heads, --dropout and --forward need --shape")
     arguments.out.mkdir(parents=True, exist_ok=True)
     for results in suites.run(plan, session):

@@ -13,7 +13,9 @@ from fusedformer.transformer.errors import InputError
 
 
 def declare(parser: ArgumentParser) -> None:
-    parser.add_argument("--backend", choices=["cpu", "triton", "cuda"], help="default: all that can run")
+    parser.add_argument(
+        "--backend", choices=["cpu", "triton", "cuda"], help="default: all that can run"
+    )
     parser.add_argument("--dtype", choices=DTYPES, help="default: all")
 
 
@@ -28,9 +30,19 @@ def run(arguments: Namespace) -> int:
     print(table(["checked on", ""], list(facts.items())), end="\n\n", flush=True)
 
     rows = []
-    for name, case in tqdm([(name, case) for name in backends for case in CASES], disable=None, leave=False):
-        label = f"{name} (interpreted)" if name == "triton" and backends[name].type == "cpu" else name
-        rows.append([label, case, *(run_check(case, name, backends[name], DTYPES[dtype]) for dtype in dtypes)])
+    for name, case in tqdm(
+        [(name, case) for name in backends for case in CASES], disable=None, leave=False
+    ):
+        label = (
+            f"{name} (interpreted)" if name == "triton" and backends[name].type == "cpu" else name
+        )
+        rows.append(
+            [
+                label,
+                case,
+                *(run_check(case, name, backends[name], DTYPES[dtype]) for dtype in dtypes),
+            ]
+        )
     print(table(["backend", "case", *dtypes], rows), end="\n\n")
     print("A number is the share of the tolerance that the worst output or gradient used.")
     for name, reason in missing.items():

@@ -10,8 +10,12 @@ from fusedformer.transformer.processes import choose_device
 
 
 def declare(parser: ArgumentParser) -> None:
-    parser.add_argument("--minutes", type=float, default=8.0, metavar="M", help="the time limit (default: 8)")
-    parser.add_argument("--out", type=Path, default=Path("tilings.json"), metavar="F", help="default: tilings.json")
+    parser.add_argument(
+        "--minutes", type=float, default=8.0, metavar="M", help="the time limit (default: 8)"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("tilings.json"), metavar="F", help="default: tilings.json"
+    )
     add_device(parser)
 
 

@@ -10,8 +10,14 @@ namespace ff {
 
 inline char* shared_memory() { return emulation::shared_bytes(); }
 
+template <class T>
+T* in_global(T* pointer) {
+  return pointer;
+}
+
 inline void require_shared_chunk(const void* pointer) {
-  if (!emulation::in_shared_memory(pointer, 16)) emulation::fail("an address outside shared memory");
+  if (!emulation::in_shared_memory(pointer, 16))
+    emulation::fail("an address outside shared memory");
   if (reinterpret_cast<uintptr_t>(pointer) % 16) emulation::fail("a misaligned shared address");
 }
 
@@ -24,7 +30,9 @@ inline void copy_async(void* target, const void* source, bool valid) {
 inline void commit_copies() { emulation::close_copy_group(); }
 
 template <int Pending>
-void await_copies() { emulation::finish_copies(Pending); }
+void await_copies() {
+  emulation::finish_copies(Pending);
+}
 
 template <bool Transposed>
 void load_matrices(uint32_t (&x)[4], const void* row) {
@@ -42,7 +50,8 @@ void load_matrices(uint32_t (&x)[4], const void* row) {
   if (banks != 0xff) emulation::fail("a bank conflict in ldmatrix");
   for (int matrix = 0; matrix < 4; ++matrix) {
     const auto at = [&](int i) -> uint32_t {
-      return Transposed ? rows[8 * matrix + pair + i].elements[group] : rows[8 * matrix + group].elements[pair + i];
+      return Transposed ? rows[8 * matrix + pair + i].elements[group]
+                        : rows[8 * matrix + group].elements[pair + i];
     };
     x[matrix] = at(0) | at(1) << 16;
   }

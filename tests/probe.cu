@@ -37,9 +37,12 @@ __global__ void probe_kernel(const uint32_t* input, uint32_t* output) {
 }  // namespace ff
 
 // probe(input's address, output's address, whether bf16)
-extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_probe(void*, const TVMFFIAny* values, int32_t, TVMFFIAny*) {
+extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_probe(void*, const TVMFFIAny* values, int32_t,
+                                                  TVMFFIAny*) {
   using ff::DType;
-  ff::launch(values[2].v_int64 ? ff::probe_kernel<DType::kBFloat16> : ff::probe_kernel<DType::kFloat16>, {1, 0}, 1, 32,
-             512, reinterpret_cast<const uint32_t*>(values[0].v_int64), reinterpret_cast<uint32_t*>(values[1].v_int64));
+  ff::launch(
+      values[2].v_int64 ? ff::probe_kernel<DType::kBFloat16> : ff::probe_kernel<DType::kFloat16>,
+      {1, 0}, 1, 32, 512, reinterpret_cast<const uint32_t*>(values[0].v_int64),
+      reinterpret_cast<uint32_t*>(values[1].v_int64));
   return 0;
 }
