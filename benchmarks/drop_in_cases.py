@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 import fusedformer as ff
-from fusedformer import huggingface
 from fusedformer.benchmarks.race import OURS, Case, Race
 from fusedformer.benchmarks.timing import Session, Work
 from fusedformer.benchmarks.workload import relative_error
@@ -51,7 +50,10 @@ def _gradient_step(model: nn.Module, loss: Callable[[], Tensor]) -> Work:
 
 
 def _huggingface(kind: str, generate: bool, batch: int, length: int, session: Session) -> Race:
+    # Both are slow to import.
     import transformers
+
+    from fusedformer import huggingface
 
     huggingface.register()
     transformers.logging.set_verbosity_error()

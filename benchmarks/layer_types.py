@@ -75,7 +75,7 @@ def crossing(lengths: list[int], ratios: list[float]) -> float | None:
 
 
 def run(session: Session) -> dict[str, Any]:
-    lengths = [64, 256, 1024] if session.quick else [64, 128, 256, 512, 1024, 2048]
+    lengths = [64, 256, 1024] if session.quick else [64, 128, 256, 512, 1024, 2048, 4096]
     widths = [128, 256] if session.quick else [128, 256, 512]
     batch, dtype = (64, torch.bfloat16) if session.on_gpu else (8, torch.float32)
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import fusedformer as ff
 from fusedformer.benchmarks.race import OURS, Case, Race, Skipped
 from fusedformer.benchmarks.stock import StockTransformer
 from fusedformer.benchmarks.timing import Session, Work
@@ -126,6 +127,27 @@ def _translating(preset: str, sentences: int, session: Session) -> Race:
     )
 
 
+def _loss(tokens: int, session: Session) -> Race:
+    """`linear_cross_entropy` at the size of the paper's base model."""
+    config = TransformerConfig()
+    hidden, weight = (
+        torch.randn(rows, config.d_model, device=session.device).mul_(0.2).requires_grad_()
+        for rows in (tokens, config.vocab_size)
+    )
+    target = torch.randint(config.vocab_size, (tokens,), device=session.device)
+
+    def work(loss: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+        with torch.autocast(session.device.type, torch.bfloat16, enabled=session.on_gpu):
+            value = loss(target, label_smoothing=0.1)
+        return torch.autograd.grad(value, (hidden, weight))
+
+    fused = partial(work, partial(ff.linear_cross_entropy, hidden, weight))
+    unfused = partial(
+        work, lambda *rest, **options: F.cross_entropy(hidden @ weight.T, *rest, **options)
+    )
+    return Race({OURS: lambda: fused, "linear, cross_entropy": lambda: unfused}, tokens, "tokens/s")
+
+
 def cases(session: Session) -> list[Case]:
     scale = 4 if session.on_gpu else 1
     table = [("train", "tiny", 4096 * scale), ("translate", "tiny", 64 * scale)]
@@ -134,7 +156,7 @@ def cases(session: Session) -> list[Case]:
             ("train", "base", 16384 if session.on_gpu else 1024),
             ("translate", "base", 16 * scale),
         ]
-    return [
+    found = [
         Case(
             f"{task} {preset}",
             f"{size} {'tokens' if task == 'train' else 'sentences'}",
@@ -142,3 +164,7 @@ def cases(session: Session) -> list[Case]:
         )
         for task, preset, size in table
     ]
+    if not session.quick:
+        tokens = 2048 * scale
+        found.append(Case("loss of base", f"{tokens} x 37,000", partial(_loss, tokens)))
+    return found

@@ -36,7 +36,8 @@ _SECTIONS = {
         "The Transformer",
         "Against the same weights in torch.nn's layers, with a vocabulary of 10,000. Training is a "
         "whole step on a batch sorted by length, as suits padding. Translating is greedy; "
-        "`nn.Transformer` has no cache, so it recomputes each prefix.",
+        "`nn.Transformer` has no cache, so it recomputes each prefix. The last row is "
+        "`linear_cross_entropy` alone.",
     ),
     "drop_in": (
         "Drop-ins",

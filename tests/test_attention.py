@@ -82,6 +82,12 @@ def test_decoding_splits_long_keys(backend, threads, queries, options):
     check("attention", inputs, sinks=leaf(4), return_lse=True, causal=True, **options)
 
 
+def test_decoding_from_a_cache_with_heads_side_by_side(backend):
+    inputs = qkv(2, 4, 1, 400, kv_heads=2)
+    inputs |= {name: inputs[name].transpose(1, 2).contiguous().transpose(1, 2) for name in "kv"}
+    check("attention", inputs, window=(300, 0), mask=torch.rand(2, 1, 1, 400) < 0.7)
+
+
 def test_a_mask_per_head_in_a_tile_of_grouped_heads(backend):
     mask = torch.arange(400) // 100 == torch.arange(4).view(4, 1, 1)
     check("attention", qkv(1, 4, 2, 400, kv_heads=1), mask=mask)

@@ -106,6 +106,17 @@ def test_compile_the_other_entry_points():
     assert_close(differentiate(compiled, inputs), differentiate(function, inputs))
 
 
+def test_compile_a_patched_transformer_in_training():
+    model = ff.patch(torch.nn.Transformer(16, 2, 1, 1, 32, batch_first=True))
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    x, results = leaf(3, 7, 16), []
+    for run in (compiled, model):
+        torch.manual_seed(0)
+        out = run(x, x, src_key_padding_mask=x[..., 0] > 1)
+        results.append((out, torch.autograd.grad(out[..., 0].sum(), x)))
+    assert_close(*results)
+
+
 def test_compile_follows_use_backend():
     graphs = []
     compiled = torch.compile(

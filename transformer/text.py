@@ -48,6 +48,9 @@ class ParallelText(NamedTuple):
 
     def survey(self) -> tuple[int, list[str]]:
         """Reads both files whole. Gives the number of pairs and a digest of each side's lines."""
+        for path in self:
+            if path.exists() and not path.is_file():
+                raise InputError(f"{path} must be a regular file, because it is read several times")
         digests, count = (hashlib.sha256(), hashlib.sha256()), 0
         for pair in self.pairs():
             count += 1

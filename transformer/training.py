@@ -143,6 +143,9 @@ class Trainer:
                         self._record(bar, log, save, score)
                     stop = team.largest(stop or self._out_of_patience())
             if team.leads:
+                # A run resumed at its limit may be at a checkpoint that wrote no line.
+                if progress.unlogged_tokens:
+                    self._record(bar, log=True, save=True, score=False)
                 self._finish()
         return Outcome(progress, stop if stop > 1 else 0)
 
@@ -240,7 +243,7 @@ class Trainer:
         record = {
             "step": progress.step,
             "loss": loss,
-            "learning_rate": self.optimiser.param_groups[0]["lr"],
+            "learning_rate": learning_rate(progress.step, self.recipe, self.model.config.d_model),
             "target_tokens": progress.target_tokens,
             "seconds": progress.seconds,
         }

@@ -167,16 +167,25 @@ void attend_in_parts(const Attention& call, const MaskSummary& summary, int part
   const Running partial(shared, problems * parts * rows, call.value_dim);
   parallel_for(problems * parts, threads, [&](int64_t task) {
     [[maybe_unused]] const FlushSubnormals flush;
-    const Problem problem(call, summary, task / parts, 0, 1);
+    // Heads come innermost: where they are stored side by side, they then share pages.
+    const int kv_head = task % call.kv_heads, part = task / call.kv_heads % parts;
+    const int64_t index = task / call.kv_heads / parts * call.kv_heads + kv_head;
+    const Problem problem(call, summary, index, 0, 1);
     const Span visible = problem.sequence.keys_of_any({0, problem.sequence.queries});
     const int skipped = visible.begin / kKeyBlock;
-    const Share blocks(greater(ceil_div(visible.end, kKeyBlock) - skipped, 0), task % parts, parts);
+    const Share blocks(greater(ceil_div(visible.end, kKeyBlock) - skipped, 0), part, parts);
     const Span range{int(skipped + blocks.begin) * kKeyBlock,
                      int(skipped + blocks.end) * kKeyBlock};
+    if (range.size() == kKeyBlock && kv_head + 1 < call.kv_heads) {
+      const Span keys = range.within(visible);
+      for (const View* view : {&call.k, &call.v})
+        problem.ahead.queue(problem.sequence.key_rows(*view, kv_head + 1).from(keys.begin),
+                            keys.size(), view->width);
+    }
     Scratch scratch;
     Forward forward(problem, scratch);
-    problem.for_each_chunk(
-        [&](const Chunk& chunk) { forward.attend(chunk, range, partial.from(task * rows)); });
+    const Running running = partial.from((index * parts + part) * rows);
+    problem.for_each_chunk([&](const Chunk& chunk) { forward.attend(chunk, range, running); });
   });
   parallel_for(problems, threads, [&](int64_t index) {
     const Problem problem(call, summary, index, 0, 1);
@@ -189,6 +198,17 @@ void attend_in_parts(const Attention& call, const MaskSummary& summary, int part
   });
 }
 
+int key_parts(const Attention& call, int threads) {
+  const int64_t group_rows = call.heads / call.kv_heads * call.queries;
+  const bool one_chunk = call.queries <= kQueryTile && group_rows <= kChunkTiles * kQueryTile / 2;
+  if (!one_chunk) return 1;
+  // A few queries are bound by memory, which is best read in the order in which it lies.
+  const bool heads_side_by_side = call.kv_heads > 1 && call.k.head_stride < call.k.row_stride;
+  if (!call.query_offsets && heads_side_by_side && group_rows <= kFewRows)
+    return ceil_div(call.keys, kKeyBlock);
+  return pieces_for(busy_problems(call), threads, call.keys / kKeyBlock);
+}
+
 }  // namespace
 
 void attention_forward(const Attention& call, Launch launch) {
@@ -196,10 +216,8 @@ void attention_forward(const Attention& call, Launch launch) {
   const MaskSummary summary(call, threads);
   const int64_t problems = call.sequences * call.kv_heads;
 
-  const int64_t group_rows = call.heads / call.kv_heads * call.queries;
-  const bool one_chunk = call.queries <= kQueryTile && group_rows <= kChunkTiles * kQueryTile / 2;
-  const int parts = one_chunk ? pieces_for(busy_problems(call), threads, call.keys / kKeyBlock) : 1;
-  if (parts > 1) return attend_in_parts(call, summary, parts, threads);
+  if (const int parts = key_parts(call, threads); parts > 1)
+    return attend_in_parts(call, summary, parts, threads);
 
   const int splits =
       pieces_for(busy_problems(call), threads, ceil_div(call.max_queries, kQueryTile));

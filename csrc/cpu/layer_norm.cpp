@@ -105,13 +105,12 @@ void forward_rows(const LayerNorm call, Share share, const float* weight, const 
 
 // Without `kExtras` there is no dropout, no gradient for the returned sum, and no separate d_x.
 template <class X, class Sum, bool kExtras>
-void backward_rows(const LayerNormGradients call, Share share, const float* weight,
-                   float* partial) {
+void backward_rows(const LayerNormGradients call, Share share, const float* weight, Panel total) {
   const int width = call.width, height = batch_height(width);
   Scratch scratch;
   // The parameters' gradients are summed in two levels, to stay precise over many rows.
   constexpr int kChainRows = 256;
-  const Panel chain = make_panel(scratch, 2, width), total = make_panel(scratch, 2, width);
+  const Panel chain = make_panel(scratch, 2, width);
   zero(chain, 2, width);
   zero(total, 2, width);
   float *d_weight = chain.row(0), *d_bias = chain.row(1),
@@ -165,8 +164,6 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
       chained = 0;
     }
   }
-  for (int r = 0; r < 2 && partial; ++r)
-    std::copy_n(total.row(r), width, partial + int64_t(r) * width);
 }
 
 int threads_for(int64_t rows, int width, Launch launch) {
@@ -190,17 +187,22 @@ void layer_norm_forward(const LayerNorm& call, Launch launch) {
 void layer_norm_backward(const LayerNormGradients& call, Launch launch) {
   Scratch scratch;
   const float* weight = parameter_floats(call.weight, call.width, 1.f, scratch);
-  const int threads = threads_for(call.rows, call.width, launch),
-            parts = call.partials ? call.parts : threads;
-  with_elements(
-      (call.d_x ? call.d_x : call.sum).dtype, call.sum.dtype, [&]<class X, class Sum>(X, Sum) {
-        parallel_for(parts, threads, [&](int64_t part) {
-          float* partial = call.partials ? call.partials + 2 * part * call.width : nullptr;
-          const auto rows = call.d_x || call.d_sum_out ? backward_rows<X, Sum, true>
-                                                       : backward_rows<Sum, Sum, false>;
-          rows(call, Share(call.rows, part, parts), weight, partial);
-        });
-      });
+  const int threads = threads_for(call.rows, call.width, launch);
+  const Panel totals = make_panel(scratch, 2 * threads, call.width);
+  const DType x = (call.d_x ? call.d_x : call.sum).dtype;
+  with_elements(x, call.sum.dtype, [&]<class X, class Sum>(X, Sum) {
+    const bool extras = call.d_x || call.d_sum_out;
+    const auto rows = extras ? backward_rows<X, Sum, true> : backward_rows<Sum, Sum, false>;
+    parallel_for(threads, threads, [&](int64_t task) {
+      rows(call, Share(call.rows, task, threads), weight, totals.from(2 * task));
+    });
+  });
+  if (!call.partials) return;
+  // The threads' sums are few, so they are added up here, into a single part.
+  for (int task = 1; task < threads; ++task)
+    add_scaled(totals.from(2 * task), 2, call.width, 1.f, totals);
+  for (int r = 0; r < 2; ++r)
+    std::copy_n(totals.row(r), call.width, call.partials + int64_t(r) * call.width);
 }
 
 }  // namespace ff

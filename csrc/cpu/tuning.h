@@ -7,7 +7,7 @@ namespace ff {
 
 // The register tile of a matrix product: 12 accumulators of 16 registers, or 24 of 32.
 constexpr int kMicroRows = 6;
-#if defined(__AVX512F__) || defined(__aarch64__)
+#if FF_LANES == 16 || defined(__aarch64__)
 constexpr int kMicroVectors = 4;
 #else
 constexpr int kMicroVectors = 2;

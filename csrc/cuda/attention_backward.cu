@@ -89,7 +89,8 @@ struct Block {
   // cancel exactly, instead of leaving a rounding error for huge keys to scale.
   FF_DEVICE void find_deltas(Step step, float (&deltas)[4]) const {
     const Sums products = row_products<T>(shared.out(step.stage), shared.d_out(step.stage));
-    FF_UNROLL for (int index = 0; index < 4; ++index) {
+    FF_UNROLL
+    for (int index = 0; index < 4; ++index) {
       const int query = step.first_query + query_of_slot(index),
                 owner = query_of_slot(index) % 8 * 4 + lane_id() % 4;
       deltas[index] = __shfl_sync(kWholeWarp, products[index / 2 * 6 + index % 2], owner);
@@ -117,7 +118,8 @@ struct Block {
     Sums d_scores = row_products<T>(shared.v().from(row), shared.d_out(step.stage));
     const Matrix d_bias = gradients.d_bias.matrix(sequence.batch, step.head);
     const float* stats = shared.stats();
-    FF_UNROLL for (int e = 0; e < 8; ++e) {
+    FF_UNROLL
+    for (int e = 0; e < 8; ++e) {
       float slope;
       const float logit = make_logit(call, weights[e], addends[e], slope);
       const float probability =
@@ -149,7 +151,8 @@ struct Block {
         add_product<T>(d_q, shared.d_scores().from(warp * kWarpRows).transposed_fragment(0),
                        shared.k().from(warp * kWarpRows).transposed_fragment(block));
       }
-      FF_UNROLL for (int e = 0; e < 8; ++e) {
+      FF_UNROLL
+      for (int e = 0; e < 8; ++e) {
         const int row = Sums::row(e), column = 16 * block + Sums::column(e);
         if (step.first_query + row >= sequence.queries || column >= call.dim) continue;
         const float value = d_q[e] * call.scale;
@@ -201,8 +204,10 @@ struct Block {
     await_copies<0>();
     __syncthreads();  // the keys' rows are free to carry the results out
 
-    FF_UNROLL for (int block = 0; block < Size / 16; ++block) {
-      FF_UNROLL for (int e = 0; e < 8; ++e) {
+    FF_UNROLL
+    for (int block = 0; block < Size / 16; ++block) {
+      FF_UNROLL
+      for (int e = 0; e < 8; ++e) {
         d_k[block][e] *= call.scale;
         d_v[block][e] *= call.dropout.gain;
       }

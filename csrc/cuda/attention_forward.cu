@@ -28,8 +28,11 @@ struct Running {
   float maxima[2] = {kHidden, kHidden}, sums[2] = {};
 
   FF_DEVICE void scale_values(const float (&factors)[2]) {
-    FF_UNROLL for (int block = 0; block < Size / 16; ++block) FF_UNROLL for (int e = 0; e < 8; ++e)
-        values[block][e] *= factors[Sums::half(e)];
+    FF_UNROLL
+    for (int block = 0; block < Size / 16; ++block) {
+      FF_UNROLL
+      for (int e = 0; e < 8; ++e) values[block][e] *= factors[Sums::half(e)];
+    }
   }
 
   // Takes in kStepKeys keys.
@@ -37,22 +40,27 @@ struct Running {
                       int first_key, Tile<Size> q, Tile<Size> k, Tile<Size> v) {
     Sums logits[2];
     bool visible[2];
-    FF_UNROLL for (int part = 0; part < 2; ++part) visible[part] =
-        find_visible<false>(call, sequence, head, first_query, first_key + 16 * part, logits[part]);
+    FF_UNROLL
+    for (int part = 0; part < 2; ++part)
+      visible[part] = find_visible<false>(call, sequence, head, first_query, first_key + 16 * part,
+                                          logits[part]);
     if (!visible[0] && !visible[1]) return;
 
     float joint[2] = {maxima[0], maxima[1]}, slope;
-    FF_UNROLL for (int part = 0; part < 2; ++part) {
+    FF_UNROLL
+    for (int part = 0; part < 2; ++part) {
       if (!visible[part]) continue;
       const Sums products = row_products<T>(q, k.from(16 * part));
-      FF_UNROLL for (int e = 0; e < 8; ++e) {
+      FF_UNROLL
+      for (int e = 0; e < 8; ++e) {
         logits[part][e] = make_logit(call, products[e], logits[part][e], slope);
         joint[Sums::half(e)] = fmaxf(joint[Sums::half(e)], logits[part][e]);
       }
     }
     float shifts[2], factors[2];
     uint32_t kept[2] = {~0u, ~0u};
-    FF_UNROLL for (int half = 0; half < 2; ++half) {
+    FF_UNROLL
+    for (int half = 0; half < 2; ++half) {
       joint[half] = quad_max(joint[half]);
       shifts[half] = shift_for(joint[half]);
       factors[half] = __expf(maxima[half] - shifts[half]);
@@ -62,10 +70,12 @@ struct Running {
       if (call.dropout) kept[half] = keep_bits(call.dropout, id, first_key / 8 + lane_id() % 4);
     }
     scale_values(factors);
-    FF_UNROLL for (int part = 0; part < 2; ++part) {
+    FF_UNROLL
+    for (int part = 0; part < 2; ++part) {
       if (!visible[part]) continue;
       Sums weights;
-      FF_UNROLL for (int e = 0; e < 8; ++e) {
+      FF_UNROLL
+      for (int e = 0; e < 8; ++e) {
         const float weight = __expf(logits[part][e] - shifts[Sums::half(e)]);
         sums[Sums::half(e)] += weight;
         weights[e] = kept[Sums::half(e)] >> (4 * part + e / 4 * 2 + e % 2) & 1 ? weight : 0.f;
@@ -79,7 +89,8 @@ struct Running {
                         int first_query) {
     const float sink = call.sinks ? call.sinks[head] : kHidden;
     float factors[2];
-    FF_UNROLL for (int half = 0; half < 2; ++half) {
+    FF_UNROLL
+    for (int half = 0; half < 2; ++half) {
       const float shift = shift_for(fmaxf(maxima[half], sink)),
                   factor = __expf(maxima[half] - shift);
       const float sum = quad_sum(sums[half]) * factor + __expf(sink - shift),

@@ -58,17 +58,20 @@ class Fetch {
       : row_{row.data, 0, row.column_stride, T}, column_(column), width_(width) {
     const char* start = in_global(row.data + int64_t(column) * kSize);
     whole_ = row.column_stride == 1 && column + kRun <= width && aligned(start, sizeof(Piece));
-    FF_UNROLL for (int i = 0; i < kPieces; ++i) if (whole_) pieces_[i] =
-        reinterpret_cast<const Piece*>(start)[i];
+    FF_UNROLL
+    for (int i = 0; i < kPieces; ++i)
+      if (whole_) pieces_[i] = reinterpret_cast<const Piece*>(start)[i];
   }
 
   FF_DEVICE void into(Run& x) const {
     if (!whole_) {
-      FF_UNROLL for (int i = 0; i < kRun; ++i) x[i] =
-          column_ + i < width_ ? read_one(row_, 0, column_ + i) : 0.f;
+      FF_UNROLL
+      for (int i = 0; i < kRun; ++i)
+        x[i] = column_ + i < width_ ? read_one(row_, 0, column_ + i) : 0.f;
       return;
     }
-    FF_UNROLL for (int i = 0; i < kRun; ++i) {
+    FF_UNROLL
+    for (int i = 0; i < kRun; ++i) {
       const uint32_t word = pieces_[i * kSize / 16].words[i * kSize / 4 % 4] >> 8 * (i * kSize % 4);
       if constexpr (T == DType::kFloat32) x[i] = __uint_as_float(word);
       else if constexpr (T == DType::kBool) x[i] = (word & 0xffu) != 0;
@@ -102,20 +105,26 @@ FF_DEVICE void write_run(const Matrix& row, int column, int width, const Run& x)
     float* start = in_global(row.row<float>(0) + column);
     if (column + kRun <= width && aligned(start, 16)) {
       Bytes16 halves[2];
-      FF_UNROLL for (int i = 0; i < kRun; ++i) halves[i / 4].words[i % 4] = __float_as_uint(x[i]);
-      FF_UNROLL for (int i = 0; i < 2; ++i) reinterpret_cast<Bytes16*>(start)[i] = halves[i];
+      FF_UNROLL
+      for (int i = 0; i < kRun; ++i) halves[i / 4].words[i % 4] = __float_as_uint(x[i]);
+      FF_UNROLL
+      for (int i = 0; i < 2; ++i) reinterpret_cast<Bytes16*>(start)[i] = halves[i];
     } else {
-      FF_UNROLL for (int i = 0; i < kRun; ++i) if (column + i < width) start[i] = x[i];
+      FF_UNROLL
+      for (int i = 0; i < kRun; ++i)
+        if (column + i < width) start[i] = x[i];
     }
   } else {
     uint16_t* start = in_global(row.row<uint16_t>(0) + column);
     Bytes16 raw;
-    FF_UNROLL for (int i = 0; i < 4; ++i) raw.words[i] = pack_pair<T>(x[2 * i], x[2 * i + 1]);
+    FF_UNROLL
+    for (int i = 0; i < 4; ++i) raw.words[i] = pack_pair<T>(x[2 * i], x[2 * i + 1]);
     if (column + kRun <= width && aligned(start, 16)) {
       *reinterpret_cast<Bytes16*>(start) = raw;
     } else {
-      FF_UNROLL for (int i = 0; i < kRun; ++i) if (column + i < width) start[i] =
-          uint16_t(raw.words[i / 2] >> 16 * (i % 2));
+      FF_UNROLL
+      for (int i = 0; i < kRun; ++i)
+        if (column + i < width) start[i] = uint16_t(raw.words[i / 2] >> 16 * (i % 2));
     }
   }
 }
@@ -124,8 +133,9 @@ FF_DEVICE void write_run(const Matrix& row, int column, int width, const Run& x)
 FF_DEVICE uint32_t keep_bits(const Dropout& dropout, int64_t row, uint32_t counter) {
   uint32_t words[4], bits = 0;
   draw_words(uint64_t(*dropout.seed), row, counter, words);
-  FF_UNROLL for (int i = 0; i < 8; ++i) bits |=
-      uint32_t(int(words[i / 2] >> 16 * (i % 2) & 0xffffu) >= dropout.threshold) << i;
+  FF_UNROLL
+  for (int i = 0; i < 8; ++i)
+    bits |= uint32_t(int(words[i / 2] >> 16 * (i % 2) & 0xffffu) >= dropout.threshold) << i;
   return bits;
 }
 

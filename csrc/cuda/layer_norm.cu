@@ -107,12 +107,13 @@ __global__ void __launch_bounds__(kMostRowThreads)
       });
     };
     const auto apply_weight = [&](int first) {
-      FF_UNROLL for (int run = 0; run < kRuns; ++run) {
+      FF_UNROLL
+      for (int run = 0; run < kRuns; ++run) {
         if (!call.weight) break;
         Run weight;
         read_any_run(call.weight, plan.column(first, run), limit, weight);
-        FF_UNROLL for (int i = 0; i < kRun; ++i) gradient[run][i] =
-            __fmul_rn(gradient[run][i], weight[i]);
+        FF_UNROLL
+        for (int i = 0; i < kRun; ++i) gradient[run][i] = __fmul_rn(gradient[run][i], weight[i]);
       }
     };
 

@@ -17,7 +17,8 @@ struct Fetches {
   Fetch<T> runs[kRuns];
 
   FF_DEVICE void into(Held& x) const {
-    FF_UNROLL for (int run = 0; run < kRuns; ++run) runs[run].into(x[run]);
+    FF_UNROLL
+    for (int run = 0; run < kRuns; ++run) runs[run].into(x[run]);
   }
 };
 
@@ -77,8 +78,11 @@ struct RowPlan {
   // Calls body(run, index in the run, column).
   template <class Body>
   FF_DEVICE void for_each_held(int first, Body body) const {
-    FF_UNROLL for (int run = 0; run < kRuns; ++run) FF_UNROLL for (int i = 0; i < kRun; ++i)
-        body(run, i, column(first, run) + i);
+    FF_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      FF_UNROLL
+      for (int i = 0; i < kRun; ++i) body(run, i, column(first, run) + i);
+    }
   }
 
   // Only columns below `limit` are touched, so a thread with no row passes 0.
@@ -87,25 +91,27 @@ struct RowPlan {
     return {{{row, column(first, 0), limit}, {row, column(first, 1), limit}}};
   }
   FF_DEVICE void read_any(const Matrix& row, int first, int limit, Held& x) const {
-    FF_UNROLL for (int run = 0; run < kRuns; ++run)
-        read_any_run(row, column(first, run), limit, x[run]);
+    FF_UNROLL
+    for (int run = 0; run < kRuns; ++run) read_any_run(row, column(first, run), limit, x[run]);
   }
   template <DType T>
   FF_DEVICE void write(const Matrix& row, int first, int limit, const Held& x) const {
-    FF_UNROLL for (int run = 0; run < kRuns; ++run)
-        write_run<T>(row, column(first, run), limit, x[run]);
+    FF_UNROLL
+    for (int run = 0; run < kRuns; ++run) write_run<T>(row, column(first, run), limit, x[run]);
   }
 
   // Four neighbours each make one draw, and each takes one word of all four.
   FF_DEVICE void drop(const Dropout& dropout, int64_t row, int first, Held& x) const {
     if (!dropout) return;
     const int quarter = threadIdx.x % 4;
-    FF_UNROLL for (int run = 0; run < kRuns; ++run) {
+    FF_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
       uint32_t bits = keep_bits(dropout, row, column(first, run) / kRun) << 8 * quarter;
       bits |= __shfl_xor_sync(kWholeWarp, bits, 1);
       bits |= __shfl_xor_sync(kWholeWarp, bits, 2);
-      FF_UNROLL for (int i = 0; i < kRun; ++i) x[run][i] *=
-          bits >> (i / 2 * 8 + 2 * quarter + i % 2) & 1 ? dropout.gain : 0.f;
+      FF_UNROLL
+      for (int i = 0; i < kRun; ++i)
+        x[run][i] *= bits >> (i / 2 * 8 + 2 * quarter + i % 2) & 1 ? dropout.gain : 0.f;
     }
   }
 };

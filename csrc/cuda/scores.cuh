@@ -20,7 +20,8 @@ FF_DEVICE bool find_visible(const Attention& call, const Sequence& sequence, int
   const Matrix mask = call.mask.matrix(sequence.batch, head),
                bias = call.bias.matrix(sequence.batch, head);
   bool any = false;
-  FF_UNROLL for (int e = 0; e < 8; ++e) {
+  FF_UNROLL
+  for (int e = 0; e < 8; ++e) {
     const int query = first_query + (KeysInRows ? Sums::column(e) : Sums::row(e));
     const int key = first_key + (KeysInRows ? Sums::row(e) : Sums::column(e));
     const bool in_band = query < sequence.queries && sequence.keys_of(query).covers({key, key + 1});

@@ -27,8 +27,8 @@ struct Sums {
   template <DType T>
   FF_DEVICE Fragment narrowed() const {
     Fragment result;
-    FF_UNROLL for (int i = 0; i < 4; ++i) result.x[i] =
-        pack_pair<T>((*this)[2 * i], (*this)[2 * i + 1]);
+    FF_UNROLL
+    for (int i = 0; i < 4; ++i) result.x[i] = pack_pair<T>((*this)[2 * i], (*this)[2 * i + 1]);
     return result;
   }
 };
@@ -65,9 +65,10 @@ struct Tile {
     return result;
   }
   FF_DEVICE void put(int block, const Fragment& fragment) const {
-    FF_UNROLL for (int i = 0; i < 4; ++i) *
-        reinterpret_cast<uint32_t*>(at(Sums::row(2 * i), 16 * block + Sums::column(2 * i))) =
-        fragment.x[i];
+    FF_UNROLL
+    for (int i = 0; i < 4; ++i)
+      *reinterpret_cast<uint32_t*>(at(Sums::row(2 * i), 16 * block + Sums::column(2 * i))) =
+          fragment.x[i];
   }
 
   // The whole block starts filling `height` rows; what lies outside rows x width becomes zero.
@@ -81,9 +82,10 @@ struct Tile {
                    valid ? source.row<uint16_t>(row) + column : source.row<uint16_t>(0), valid);
         continue;
       }
-      FF_ROLLED for (int c = column; c < column + 8; ++c) *
-          reinterpret_cast<uint16_t*>(at(row, c)) =
-          row < rows && c < width ? *element<uint16_t>(source, row, c) : 0;
+      FF_ROLLED
+      for (int c = column; c < column + 8; ++c)
+        *reinterpret_cast<uint16_t*>(at(row, c)) =
+            row < rows && c < width ? *element<uint16_t>(source, row, c) : 0;
     }
   }
 
@@ -92,8 +94,8 @@ struct Tile {
   FF_DEVICE void drain(const Sums (&sums)[Width / 16], const Matrix& target, int rows,
                        int width) const {
     __syncwarp();
-    FF_UNROLL for (int block = 0; block < Width / 16; ++block)
-        put(block, sums[block].template narrowed<T>());
+    FF_UNROLL
+    for (int block = 0; block < Width / 16; ++block) put(block, sums[block].template narrowed<T>());
     __syncwarp();
     const bool chunked = in_chunks(target, width);
     for (int index = lane_id(); index < lesser(rows, 16) * kChunks; index += 32) {
@@ -103,8 +105,9 @@ struct Tile {
             *reinterpret_cast<Bytes16*>(at(row, column));
         continue;
       }
-      FF_ROLLED for (int c = column; c < lesser(column + 8, width); ++c) *
-          element<uint16_t>(target, row, c) = *reinterpret_cast<uint16_t*>(at(row, c));
+      FF_ROLLED
+      for (int c = column; c < lesser(column + 8, width); ++c)
+        *element<uint16_t>(target, row, c) = *reinterpret_cast<uint16_t*>(at(row, c));
     }
   }
 
@@ -119,16 +122,18 @@ struct Tile {
 template <DType T, int Width>
 FF_DEVICE Sums row_products(Tile<Width> a, Tile<Width> b) {
   Sums sums;
-  FF_UNROLL for (int block = 0; block < Width / 16; ++block)
-      add_product<T>(sums, a.fragment(block), b.fragment(block));
+  FF_UNROLL
+  for (int block = 0; block < Width / 16; ++block)
+    add_product<T>(sums, a.fragment(block), b.fragment(block));
   return sums;
 }
 
 // sums += weights * the first 16 rows of b
 template <DType T, int Width>
 FF_DEVICE void add_weighted_rows(Sums (&sums)[Width / 16], const Fragment& weights, Tile<Width> b) {
-  FF_UNROLL for (int block = 0; block < Width / 16; ++block)
-      add_product<T>(sums[block], weights, b.transposed_fragment(block));
+  FF_UNROLL
+  for (int block = 0; block < Width / 16; ++block)
+    add_product<T>(sums[block], weights, b.transposed_fragment(block));
 }
 
 }  // namespace ff

@@ -49,7 +49,7 @@ class NativeBackend:
 
     def gradient_parts(self, rows: int, width: int, workers: int) -> int:
         """Into how many fp32 partial sums a norm's parameter gradients are gathered."""
-        raise NotImplementedError
+        return 1
 
     @cached_property
     def library(self) -> SimpleNamespace:
@@ -105,9 +105,6 @@ class CpuBackend(NativeBackend):
 
     def workers(self, like: Tensor) -> int:
         return torch.get_num_threads()
-
-    def gradient_parts(self, rows: int, width: int, workers: int) -> int:
-        return max(1, min(workers, rows, rows * width >> 13))
 
     def declines(self, call: ForwardCall) -> str | None:
         main = call[0]

@@ -136,6 +136,8 @@ class Differentiable:
         self.function: Any = type(
             f"fusedformer_{kernel._name}", (torch.autograd.Function,), methods
         )
+        # The Python `apply` around this one only prepares for torch.func, which never gets here.
+        self._apply = super(torch.autograd.Function, self.function).apply  # type: ignore[attr-defined]
         self.op, self._kernel, self._inputs = kernel.op, kernel, inputs
 
     def __call__(self, backend: str, call: Any) -> Any:
@@ -143,5 +145,5 @@ class Differentiable:
             return self.op(*call, backend)
         inputs = call[: self._inputs]
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-            return self.function.apply(*inputs, call, backend)
+            return self._apply(*inputs, call, backend)
         return self._kernel._run(backend, call)
