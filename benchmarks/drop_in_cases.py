@@ -31,6 +31,8 @@ _MODELS: dict[str, tuple[str, dict[str, int]]] = {
     ),
 }
 _NEW_TOKENS = 16
+# Attention is a small share of these models, so the differences take many rounds to resolve.
+_ROUNDS = 30
 
 
 def _padded(batch: int, length: int, device: torch.device) -> Tensor:
@@ -93,6 +95,7 @@ def _huggingface(kind: str, generate: bool, batch: int, length: int, session: Se
         {OURS: partial(prepare, huggingface.NAME), '"sdpa"': partial(prepare, "sdpa")},
         amount,
         "tokens/s",
+        rounds=_ROUNDS,
     )
 
 
@@ -125,6 +128,7 @@ def _patched(training: bool, batch: int, length: int, session: Session) -> Race:
         {OURS: partial(prepare, ff.patch(deepcopy(stock))), "stock": partial(prepare, stock)},
         batch * length,
         "tokens/s",
+        rounds=_ROUNDS,
         error=lambda name, out: None if training else relative_error([out], [expected]),
     )
 

@@ -42,6 +42,7 @@ class Race:
     amount: float = 0.0  # of useful work in one call
     unit: str = ""  # of the rate: the amount per second
     ceiling: Ceiling | None = None
+    rounds: int = 9  # at the least, without --quick
     # Gives a contender's error from its name and its result, or None where it cannot be known.
     error: Callable[[str, Any], float | None] = field(default=lambda name, result: None)
 
@@ -98,7 +99,7 @@ def _run(race: Race, session: Session) -> dict[str, Any]:
     if race.ceiling:
         race.ceiling.work()
         close[_CEILING] = race.ceiling.work
-    samples |= interleaved(close, session, *((0.3, 3) if session.quick else (2.0, 9)))
+    samples |= interleaved(close, session, *((0.3, 3) if session.quick else (2.0, race.rounds)))
     for name in works:
         times = samples[name]
         found[name] |= {

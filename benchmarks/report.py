@@ -18,7 +18,7 @@ _METHOD = """\
 - The rate counts useful work only: hidden scores are left out. The percentage is of the machine's
   ceiling, timed in the same rounds: torch's large matrix product, or a copy of as many bytes.
 - Peak memory and error are given for fusedformer and then for the peer. On the CPU, peak memory is
-  the rise in resident size during one call.
+  the rise in resident size during one call; fusedformer also keeps up to 2 MiB a thread.
 - A kernel's result is checked against float64 before it is timed. The error is the largest in the
   output or the first input's gradient, on a slice, relative to the largest true value. A peer's
   dropout cannot be checked. For models, the error compares the two implementations.

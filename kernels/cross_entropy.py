@@ -15,8 +15,6 @@ from fusedformer.kernels.softmax import masked_softmax
 
 # Logits per chunk: a CPU's stay in its cache, and a GPU's are enough to fill it.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 22, 1 << 26
-# Fewer rows would make the products wait on the weight matrix.
-_FEWEST_ROWS = 256
 
 
 def linear_cross_entropy(
@@ -132,7 +130,8 @@ def _sweep(
     if target.is_cpu and ((target < 0) | (target >= classes)).any():
         raise IndexError(f"target holds an index outside the {classes} classes")
     scales = (~ignored if row_scales is None else ~ignored * row_scales)[:, None]
-    step = max((_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // max(classes, 1), _FEWEST_ROWS)
+    # With fewer rows than the width, the products would wait on the weight matrix.
+    step = max((_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // max(classes, 1), weight.shape[1])
     with without_autocast(hidden):
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)

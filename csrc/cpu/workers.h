@@ -69,7 +69,7 @@ class Scratch {
 
  private:
   static constexpr int kLineFloats = 16;
-  static constexpr int64_t kBlockFloats = 1 << 21;
+  static constexpr int64_t kBlockFloats = 1 << 19;
 
   struct Free {
     void operator()(float* floats) const { std::free(floats); }
