@@ -42,9 +42,9 @@ class Race:
     amount: float = 0.0  # of useful work in one call
     unit: str = ""  # of the rate: the amount per second
     ceiling: Ceiling | None = None
-    rounds: int = 9  # at the least, without --quick
     # Gives a contender's error from its name and its result, or None where it cannot be known.
     error: Callable[[str, Any], float | None] = field(default=lambda name, result: None)
+    rounds: int = 9  # at the least, without --quick
 
 
 class Case(NamedTuple):

@@ -72,7 +72,7 @@ def build(wanted: Sequence[Library], directory: Path) -> list[Path]:
         return ninja.escape(shlex.join(words))
 
     with (directory / "build.ninja").open("w") as file:
-        writer = ninja.Writer(file, width=1 << 16)
+        writer = ninja.Writer(file, width=1 << 16)  # type: ignore[arg-type]
         writer.rule("compile", "$run -MMD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
         writer.rule("link", "$run -shared $in $libraries -o $out")
         writer.variable("libraries", command(f"-L{ffi_directory}", "-ltvm_ffi"))
@@ -80,9 +80,9 @@ def build(wanted: Sequence[Library], directory: Path) -> list[Path]:
             objects = [f"{library.name}/{source.stem}.o" for source in library.sources]
             run = command(*library.compile, *(f"-I{path}" for path in includes))
             for target, source in zip(objects, library.sources, strict=True):
-                writer.build(target, "compile", str(source), variables={"run": run})
+                writer.build([target], "compile", [str(source)], variables={"run": run})
             run = command(*library.link)
-            writer.build(f"{library.name}.so", "link", objects, variables={"run": run})
+            writer.build([f"{library.name}.so"], "link", objects, variables={"run": run})
     jobs = str(len(os.sched_getaffinity(0)))
     subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-j", jobs], cwd=directory, check=True)
     return [directory / f"{library.name}.so" for library in wanted]

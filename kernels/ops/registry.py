@@ -137,7 +137,7 @@ class Differentiable:
             f"fusedformer_{kernel._name}", (torch.autograd.Function,), methods
         )
         # The Python `apply` around this one only prepares for torch.func, which never gets here.
-        self._apply = super(torch.autograd.Function, self.function).apply  # type: ignore[attr-defined]
+        self._apply = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
         self.op, self._kernel, self._inputs = kernel.op, kernel, inputs
 
     def __call__(self, backend: str, call: Any) -> Any:
