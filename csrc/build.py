@@ -5,6 +5,8 @@ import platform
 import shlex
 import shutil
 import subprocess
+import tempfile
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,14 +54,25 @@ def cuda_library(name: str, sources: Sequence[Path]) -> Library:
     return Library(name, sources, command, [*command, "-cudart=static"])
 
 
+def _compiler_works(cuda: Library) -> bool:
+    """An nvcc that is too old, or rejects the host compiler, must not stop the installation."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "empty.cu").touch()
+        trial = subprocess.run(
+            [*cuda.compile, "-c", "empty.cu"], cwd=folder, capture_output=True, text=True
+        )
+    if trial.returncode:
+        warnings.warn(f"building without the cuda backend: {trial.stderr}", stacklevel=2)
+    return not trial.returncode
+
+
 def libraries() -> list[Library]:
     """What an installation holds. The baseline is SSE2 on x86-64 and NEON on Arm."""
     found = [cpu_library("cpu_baseline")]
     if platform.machine() == "x86_64":
         found += [cpu_library("cpu_avx2", AVX2_FLAGS), cpu_library("cpu_avx512", AVX512_FLAGS)]
-    if shutil.which(NVCC):
-        found.append(cuda_library("cuda_kernels", cuda_sources()))
-    return found
+    cuda = cuda_library("cuda_kernels", cuda_sources())
+    return [*found, cuda] if shutil.which(NVCC) and _compiler_works(cuda) else found
 
 
 def build(wanted: Sequence[Library], directory: Path) -> list[Path]:

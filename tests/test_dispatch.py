@@ -108,7 +108,7 @@ BAD_ATTENTION = {
 @pytest.mark.parametrize("message", BAD_ATTENTION)
 def test_bad_attention_arguments(backend, message):
     with pytest.raises(ff.ArgumentError, match=message):
-        ff.attention(**qkv() | BAD_ATTENTION[message]())
+        ff.attention(**qkv(dtype=torch.float32) | BAD_ATTENTION[message]())
 
 
 BAD_CALLS = {

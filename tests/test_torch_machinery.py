@@ -29,7 +29,11 @@ def plain_block(*inputs):
 
 
 def block_inputs(length=9):
-    return (*qkv(2, 2, length, length + 3, 8).values(), leaf(length, length + 3), leaf(8))
+    return (
+        *qkv(2, 2, length, length + 3, 8, dtype=torch.float32).values(),
+        leaf(length, length + 3),
+        leaf(8),
+    )
 
 
 def gradients(function, inputs, **options):

@@ -16,7 +16,7 @@ FF_DEVICE float normalised(float x, RowMoments moments) {
 }
 
 template <DType T, bool Resident>
-__global__ void __launch_bounds__(kMostRowThreads)
+__global__ void __launch_bounds__(kMostRowThreads, 1)
     layer_norm_kernel(const LayerNorm call, const RowPlan plan) {
   const int64_t row = int64_t(blockIdx.x) * plan.block_rows + plan.slot();
   const int limit = row < call.rows ? call.width : 0;

@@ -33,7 +33,7 @@ class CudaBackend(NativeBackend):
         if not like.is_cuda or torch.version.hip:
             return f"the tensors are on {like.device}, not on an NVIDIA GPU"
         if not _BUILT:
-            return "nvcc was not found when fusedformer was installed"
+            return "no working nvcc was found when fusedformer was installed"
         if torch.cuda.get_device_capability(like.device) < (8, 0):
             return "the GPU is older than sm_80"
         return None
