@@ -116,6 +116,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("latin", b"1\nab\xe4\n", "latin, line 2, byte 3: not UTF-8"),
         ("wide", "1\n2\n".encode("utf-16"), "wide, line 1, byte 1: not UTF-8"),
         ("cut.gz", gzip.compress(b"1\n2\n")[:-9], "cut.gz is not a whole gzip file"),
+        ("old mac", b"1\r2\r", "bare CR"),
         ("blank", b"\n\n", "no pair of lines with text"),
         ("missing", None, "No such file"),
     ],

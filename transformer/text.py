@@ -13,6 +13,8 @@ from fusedformer.transformer.errors import InputError
 
 def decode_lines(stream: Iterable[bytes], name: object) -> Iterator[str]:
     for number, raw in enumerate(stream, 1):
+        if number == 1 and raw.endswith(b"\r") and b"\r" in raw.rstrip(b"\r"):
+            raise InputError(f"{name} ends its lines with a bare CR; save it with LF or CRLF")
         try:
             yield raw.decode().removeprefix("\ufeff").rstrip("\r\n")
         except UnicodeDecodeError as error:

@@ -204,7 +204,7 @@ int key_parts(const Attention& call, int threads) {
   if (!one_chunk) return 1;
   // A few queries are bound by memory, which is best read in the order in which it lies.
   const bool heads_side_by_side = call.kv_heads > 1 && call.k.head_stride < call.k.row_stride;
-  if (!call.query_offsets && heads_side_by_side && group_rows <= kFewRows)
+  if (!call.query_offsets && heads_side_by_side && group_rows <= kMemoryBoundRows)
     return ceil_div(call.keys, kKeyBlock);
   return pieces_for(busy_problems(call), threads, call.keys / kKeyBlock);
 }
