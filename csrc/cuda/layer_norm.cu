@@ -88,7 +88,7 @@ FF_DEVICE void write_block_sum(const RowPlan& plan, const Held& x, float* target
 
 // A block strides over the rows, and sums the parameters' gradients into its own partials.
 template <DType T, bool Resident>
-__global__ void __launch_bounds__(kMostRowThreads)
+__global__ void __launch_bounds__(kMostRowThreads, 1)
     layer_norm_backward_kernel(const LayerNormGradients call, const RowPlan plan) {
   float* partial = call.partials ? call.partials + 2 * int64_t(blockIdx.x) * call.width : nullptr;
   Held d_weight = {}, d_bias = {};

@@ -24,7 +24,7 @@ struct Place {
 };
 
 template <DType T, bool Resident>
-__global__ void __launch_bounds__(kMostRowThreads)
+__global__ void __launch_bounds__(kMostRowThreads, 1)
     softmax_kernel(const Softmax call, const RowPlan plan) {
   const Place place(call, plan);
   const int visible =
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kMostRowThreads)
 }
 
 template <DType T, bool Resident>
-__global__ void __launch_bounds__(kMostRowThreads)
+__global__ void __launch_bounds__(kMostRowThreads, 1)
     softmax_backward_kernel(const SoftmaxGradients call, const RowPlan plan) {
   const Place place(call, plan);
   Held p, d_p;

@@ -20,6 +20,7 @@ FF_INLINE constexpr int backward_keys(int head_size) { return head_size <= 64 ? 
 // A thread of a softmax or a norm holds this many runs of eight columns.
 constexpr int kRuns = 2;
 constexpr int kRowBlockThreads = 256;
+// Their launch bounds ask for one block only; otherwise ptxas spills to reach 64 registers.
 constexpr int kMostRowThreads = 512;
 
 }  // namespace ff
