@@ -101,7 +101,7 @@ def test_attention_plots(run, kind):
         ("bom", b"\xef\xbb\xbfa b\n\nc\n"),
         ("crlf", b"a b\r\n\r\nc\r\n"),
         ("unended", b"a b\n\nc"),
-        ("zipped.gz", gzip.compress(b"a b\n\nc\n")),
+        ("zipped.gz", gzip.compress(b"a b\n\nc\n", mtime=0)),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, content):
@@ -115,7 +115,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("short", b"1\n", "short has 1;"),
         ("latin", b"1\nab\xe4\n", "latin, line 2, byte 3: not UTF-8"),
         ("wide", "1\n2\n".encode("utf-16"), "wide, line 1, byte 1: not UTF-8"),
-        ("cut.gz", gzip.compress(b"1\n2\n")[:-9], "cut.gz is not a whole gzip file"),
+        ("cut.gz", gzip.compress(b"1\n2\n", mtime=0)[:-9], "cut.gz is not a whole gzip file"),
         ("old mac", b"1\r2\r", "bare CR"),
         ("blank", b"\n\n", "no pair of lines with text"),
         ("missing", None, "No such file"),
