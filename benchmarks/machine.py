@@ -15,6 +15,7 @@ _PACKAGES = (
     "triton",
     "onnxruntime",
     "transformers",
+    "ctranslate2",
     "flash-attn",
     "liger-kernel",
 )

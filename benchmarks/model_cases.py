@@ -1,4 +1,4 @@
-"""Training and translating, beside the same weights in `nn.Transformer`'s layers."""
+"""Training and translating, beside other programs with the same weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +12,7 @@ import fusedformer as ff
 from fusedformer.benchmarks.race import OURS, Case, Race, Skipped
 from fusedformer.benchmarks.stock import StockTransformer
 from fusedformer.benchmarks.timing import Session, Work
+from fusedformer.benchmarks.translation_peers import Searcher, in_ctranslate2, in_transformers
 from fusedformer.transformer import Packed, Transformer, TransformerConfig
 from fusedformer.transformer.search import Search, beam_search
 from fusedformer.transformer.tokenizer import BEGIN, END, UNKNOWN
@@ -86,7 +87,7 @@ def _training(preset: str, tokens: int, session: Session) -> Race:
     return Race(runners, len(labels.tokens), "tokens/s")  # type: ignore[arg-type]
 
 
-def _translating(preset: str, sentences: int, session: Session) -> Race:
+def _greedy(preset: str, sentences: int, session: Session) -> Race:
     """Greedy, for as many tokens as the source has. `nn.Transformer` has no cache."""
     model = (
         Transformer(TransformerConfig.preset(preset, vocab_size=_VOCABULARY))
@@ -127,6 +128,36 @@ def _translating(preset: str, sentences: int, session: Session) -> Race:
     )
 
 
+def _beam_search(preset: str, sentences: int, session: Session) -> Race:
+    """Beam 4 in fp32, for as many tokens as the source has."""
+    model = Transformer(TransformerConfig.preset(preset, vocab_size=_VOCABULARY))
+    model.to(session.device).eval()
+    length = 16
+    sources = (
+        _sentences(np.full(sentences, length), session.device).tokens.view(-1, length).tolist()
+    )
+
+    def ours() -> list[list[int]]:
+        found = beam_search(model, Packed.of(sources, session.device), Search(extra_length=0))
+        return [best[0].tokens for best in found]
+
+    def theirs(convert: Callable[[Transformer], Searcher]) -> Work:
+        return partial(convert(model), sources, Search().beam, length - 1, length - 1)
+
+    expected = ours()
+    runners: dict[str, Callable[[], Work]] = {
+        OURS: lambda: ours,
+        "CTranslate2": partial(theirs, in_ctranslate2),
+        "transformers": partial(theirs, in_transformers),
+    }
+    return Race(
+        runners,
+        sum(map(len, expected)),
+        "tokens/s",
+        error=lambda name, tokens: float(np.mean(np.array(tokens) != expected)),
+    )
+
+
 def _loss(tokens: int, session: Session) -> Race:
     """`linear_cross_entropy` at the size of the paper's base model."""
     config = TransformerConfig()
@@ -150,21 +181,23 @@ def _loss(tokens: int, session: Session) -> Race:
 
 def cases(session: Session) -> list[Case]:
     scale = 4 if session.on_gpu else 1
-    table = [("train", "tiny", 4096 * scale), ("translate", "tiny", 64 * scale)]
-    if not session.quick:
-        table += [
-            ("train", "base", 16384 if session.on_gpu else 1024),
-            ("translate", "base", 16 * scale),
-        ]
-    found = [
-        Case(
-            f"{task} {preset}",
-            f"{size} {'tokens' if task == 'train' else 'sentences'}",
-            partial(_training if task == "train" else _translating, preset, size),
-        )
-        for task, preset, size in table
+
+    def training(preset: str, tokens: int) -> Case:
+        return Case(f"train {preset}", f"{tokens} tokens", partial(_training, preset, tokens))
+
+    def translating(name: str, race: Callable[..., Race], preset: str, count: int) -> Case:
+        shape = f"{count} sentence{'s' * (count > 1)}"
+        return Case(f"translate {preset}, {name}", shape, partial(race, preset, count))
+
+    quick = [training("tiny", 4096 * scale), translating("greedy", _greedy, "tiny", 64 * scale)]
+    if session.quick:
+        return quick
+    return [
+        *quick,
+        translating("beam 4", _beam_search, "tiny", 64 * scale),
+        translating("beam 4, alone", _beam_search, "tiny", 1),
+        training("base", 16384 if session.on_gpu else 1024),
+        translating("beam 4", _beam_search, "base", 16 * scale),
+        translating("beam 4, alone", _beam_search, "base", 1),
+        Case("loss of base", f"{2048 * scale} x 37,000", partial(_loss, 2048 * scale)),
     ]
-    if not session.quick:
-        tokens = 2048 * scale
-        found.append(Case("loss of base", f"{tokens} x 37,000", partial(_loss, tokens)))
-    return found

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import fusedformer as ff
 from fusedformer.benchmarks.race import OURS, Ceiling, Skipped
-from fusedformer.benchmarks.timing import Session, Work
+from fusedformer.benchmarks.timing import Session, Work, interleaved
 
 Forward = Callable[[], Tensor]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -58,12 +58,15 @@ def compiled(function: Callable[..., Tensor], session: Session) -> Callable[...,
 
 
 def matmul_ceiling(dtype: torch.dtype, session: Session) -> Ceiling:
-    """The CPU kernels compute in fp32 whatever they are given."""
+    """A large product by the fastest means: on the CPU, any dtype may be multiplied in fp32."""
     size = 8192 if session.on_gpu else 1024
-    a = torch.randn(
-        size, size, dtype=dtype if session.on_gpu else torch.float32, device=session.device
-    )
-    return Ceiling(lambda: a @ a, 2 * size**3 / 1e9)
+    a = torch.randn(size, size, device=session.device)
+    factors = [a.to(dtype)] if session.on_gpu else [a, a.to(dtype)]
+    works = dict(enumerate(partial(ff.linear, x, x) for x in factors))
+    for work in works.values():
+        work()
+    times = interleaved(works, session, 0, 1)
+    return Ceiling(works[min(times, key=lambda index: times[index][0])], 2 * size**3 / 1e9)
 
 
 def copy_ceiling(gigabytes: float, session: Session) -> Ceiling:

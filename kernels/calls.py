@@ -1,7 +1,7 @@
 """Checked and lowered calls: all that a backend is told.
 
 The order of the fields is the order of the ops' schemas and of csrc/common/bindings.cpp.
-Every call ends with the three fields of `dropout.Dropout`.
+Every call but `LinearCall` ends with the three fields of `dropout.Dropout`.
 """
 
 from typing import NamedTuple
@@ -83,6 +83,15 @@ class LayerNormBackwardCall(NamedTuple):
     seed: Tensor | None
     drop_threshold: int
     keep_gain: float
+
+
+class LinearCall(NamedTuple):
+    """`x` and `weight` are matrices with any strides. Only the CPU backend takes this call."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    relu: bool
 
 
 ForwardCall = AttentionCall | SoftmaxCall | LayerNormCall

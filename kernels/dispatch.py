@@ -8,12 +8,13 @@ from typing import Any, Self
 import torch
 from torch.autograd import forward_ad
 
-from fusedformer.kernels.backends import BACKENDS
+from fusedformer.kernels.backends import BACKENDS, CPU
 from fusedformer.kernels.calls import KERNEL_DTYPES, AttentionCall, ForwardCall
-from fusedformer.kernels.checks import ArgumentError
+from fusedformer.kernels.checks import MAX_LENGTH, ArgumentError
 
 REFERENCE = "reference"
 MAX_HEAD_SIZE = 512
+PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 class BackendError(RuntimeError):
@@ -91,6 +92,33 @@ def choose(call: ForwardCall, empty: bool) -> str:
             if not backend.declines(call):
                 return name
     return REFERENCE
+
+
+def choose_for_product(x: torch.Tensor, weight: torch.Tensor) -> str:
+    """Only the CPU has a kernel for matrix products, so torch's own serve the rest unasked."""
+    obstacle = _leaves_product_to_torch(x, weight)
+    if _steering.explaining:
+        raise _Explained(
+            Explanation(REFERENCE, {"cpu": obstacle}) if obstacle else Explanation("cpu", {})
+        )
+    return REFERENCE if obstacle else "cpu"
+
+
+def _leaves_product_to_torch(x: torch.Tensor, weight: torch.Tensor) -> str | None:
+    forced = _steering.forced
+    if not x.is_cpu or x.dtype != torch.float32 or torch._C._is_any_autocast_enabled():
+        return "its products are for fp32 CPU tensors, outside autocast"
+    if torch.compiler.is_compiling() or under_transform():
+        return "compilers and torch.func transforms get torch's own product"
+    if type(x) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS:
+        return "a tensor subclass may have a product of its own"
+    if x.layout != torch.strided or weight.layout != torch.strided or x.is_nested:
+        return "an input is sparse or nested"
+    if not (0 < x.numel() <= MAX_LENGTH and 0 < weight.numel() <= MAX_LENGTH):
+        return f"an input is empty, or has more than {MAX_LENGTH} elements"
+    if forced is None:
+        return None if CPU.outruns_blas else "it is known to beat torch's only on AMD processors"
+    return None if forced == "cpu" else f'use_backend("{forced}") is in force'
 
 
 def _explain_call(call: ForwardCall, empty: bool, forced: str | None) -> Explanation:

@@ -1,4 +1,4 @@
-"""torch.nn's attention and layer norm. Only `forward` differs, so state dicts are the same."""
+"""torch.nn's modules on the kernels. Only `forward` differs, so state dicts are the same."""
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,7 @@ from fusedformer.kernels import nested
 from fusedformer.kernels.attention import attention, varlen_attention
 from fusedformer.kernels.checks import ArgumentError
 from fusedformer.kernels.layer_norm import layer_norm
+from fusedformer.kernels.linear import linear
 from fusedformer.kernels.sdpa import scaled_dot_product_attention
 from fusedformer.kernels.softmax import masked_softmax
 
@@ -19,6 +20,13 @@ class LayerNorm(nn.LayerNorm):
         if input.is_nested:
             return super().forward(input)
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class Linear(nn.Linear):
+    """A drop-in for `torch.nn.Linear`, followed by a ReLU on request."""
+
+    def forward(self, input: Tensor, *, relu: bool = False) -> Tensor:
+        return linear(input, self.weight, self.bias, relu=relu)
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -72,7 +80,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         else:
             out = attention(q, k, v, mask=masks[0], bias=masks[1], dropout_p=dropout_p)
         out = out.permute([order.index(axis) for axis in range(4)]).flatten(2)
-        out = F.linear(out, self.out_proj.weight, self.out_proj.bias)
+        out = linear(out, self.out_proj.weight, self.out_proj.bias)
         return (out, weights) if batched else (out[0], None if weights is None else weights[0])
 
     @property
@@ -98,7 +106,7 @@ class MultiheadAttention(nn.MultiheadAttention):
                 if bias is None or count == 3
                 else bias[first * width : (first + count) * width]
             )
-            joined = F.linear(x, weight, own)
+            joined = linear(x, weight, own)
             if count == 1:
                 return [joined.unflatten(-1, (self.num_heads, self.head_dim))]
             return list(joined.unflatten(-1, (count, self.num_heads, self.head_dim)).unbind(-3))
@@ -162,7 +170,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         q, k, v = self._project(rows, rows, rows)
         out = varlen_attention(q, k, v, offsets, offsets, longest, longest, dropout_p=dropout_p)
         return nested.nested_like(
-            F.linear(out.flatten(1), self.out_proj.weight, self.out_proj.bias), x
+            linear(out.flatten(1), self.out_proj.weight, self.out_proj.bias), x
         )
 
 

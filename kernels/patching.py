@@ -10,16 +10,18 @@ from torch.overrides import TorchFunctionMode
 
 from fusedformer.kernels import nested
 from fusedformer.kernels.layer_norm import add_layer_norm, layer_norm
-from fusedformer.kernels.modules import LayerNorm, MultiheadAttention
+from fusedformer.kernels.linear import linear
+from fusedformer.kernels.modules import LayerNorm, Linear, MultiheadAttention
 from fusedformer.kernels.sdpa import scaled_dot_product_attention
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def _observed(module: nn.Module) -> bool:
-    """Whether hooks expect this module to be called."""
+    """Whether hooks, or a wrapper around `forward`, expect this module to be called."""
     return bool(
-        module._forward_hooks
+        "forward" in vars(module)
+        or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
@@ -66,14 +68,17 @@ def _attention_block(
 
 
 def _feed_forward_block(layer: Any) -> Callable[[Tensor], Tensor]:
+    first, second = layer.linear1, layer.linear2
+
     def block(x: Tensor) -> Tensor:
-        inner = layer.linear1(x)
-        in_place = (
-            layer.activation is F.relu
-            and not torch.is_grad_enabled()
-            and not _observed(layer.linear1)
-        )
-        return layer.linear2(layer.dropout(inner.relu_() if in_place else layer.activation(inner)))
+        plain = all(type(m) in (nn.Linear, Linear) and not _observed(m) for m in (first, second))
+        if not plain or x.layout == torch.jagged:
+            return second(layer.dropout(layer.activation(first(x))))
+        relu = layer.activation is F.relu
+        inner = linear(nested.rows_of(x) if x.is_nested else x, first.weight, first.bias, relu=relu)
+        inner = layer.dropout(inner if relu else layer.activation(inner))
+        out = linear(inner, second.weight, second.bias)
+        return nested.nested_like(out, x) if x.is_nested else out
 
     return block
 
@@ -156,16 +161,19 @@ _REPLACEMENTS: dict[type, type] = {
 }
 
 
-def patch(model: Model) -> Model:
+def patch(model: Model, *, all_linear: bool = False) -> Model:
     """Moves a model's torch.nn attention, layer norm and Transformer layers onto the kernels.
 
     Each module only changes its class, so parameters, hooks, optimisers and state dicts stay valid.
-    Subclasses keep their own `forward`. Returns the model.
+    Subclasses keep their own `forward`. With `all_linear`, every `nn.Linear` changes class too,
+    which hides it from tools that match exact types, such as torch's quantisation.
+    Returns the model.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    replacements = _REPLACEMENTS | ({nn.Linear: Linear} if all_linear else {})
     for module in model.modules():
-        module.__class__ = _REPLACEMENTS.get(type(module), type(module))
+        module.__class__ = replacements.get(type(module), type(module))
         # These flags keep a subclass off torch's fast paths, which bypass `self_attn`.
         if (
             isinstance(module, nn.TransformerEncoderLayer)
@@ -180,11 +188,12 @@ def patch(model: Model) -> Model:
 _ROUTES: dict[Callable[..., Any], Callable[..., Tensor]] = {
     F.scaled_dot_product_attention: scaled_dot_product_attention,
     F.layer_norm: layer_norm,
+    F.linear: linear,
 }
 
 
 class route_functional(TorchFunctionMode):
-    """Inside this context, `F.scaled_dot_product_attention` and `F.layer_norm` run on the kernels.
+    """In this context, `F.scaled_dot_product_attention`, `F.layer_norm` and `F.linear` are ours.
 
     It holds for this thread, however the functions were imported. Calls on tensor subclasses and
     nested tensors stay with torch.

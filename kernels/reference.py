@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.calls import AttentionCall, LayerNormCall, SoftmaxCall
@@ -130,3 +131,23 @@ def layer_norm(call: LayerNormCall) -> tuple[Tensor, Tensor]:
     if call.residual is not None:
         total = (call.residual + apply_dropout(widen(total), call[-3:])).to(call.residual.dtype)
     return normalise(total, call.weight, call.bias, call.eps), total
+
+
+def cross_entropies(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    smoothing: float,
+    ignore_index: int,
+    consistency: float,
+) -> Tensor:
+    """One loss per row. With `consistency`, the two halves of the rows are twins."""
+    logits = widen(hidden @ weight.T)
+    losses = F.cross_entropy(
+        logits, target, ignore_index=ignore_index, reduction="none", label_smoothing=smoothing
+    )
+    if not consistency:
+        return losses
+    own = logits.log_softmax(-1)
+    twin = own.detach().roll(len(own) // 2, 0)
+    return losses + consistency * (twin.exp() * (twin - own)).sum(-1) * (target != ignore_index)

@@ -5,7 +5,7 @@ from helpers import leaf
 
 import fusedformer as ff
 from fusedformer.benchmarks.accuracy import differentiate, judge
-from fusedformer.kernels import cross_entropy
+from fusedformer.kernels.ops import cross_entropy
 
 
 def unfused(hidden, weight, target, **options):
@@ -38,6 +38,43 @@ def test_against_float64(dtype, reduction, smoothing):
     )
     exact = differentiate(unfused, {name: x.double() for name, x in inputs.items()} | options)
     assert all(judge(found[name], rounded[name], exact[name], dtype).share <= 1 for name in exact)
+
+
+def unfused_twins(hidden, weight, target, consistency, **options):
+    log_p = (hidden @ weight.T).log_softmax(-1)
+    divergences = F.kl_div(log_p, log_p.detach().flip(0), reduction="none", log_target=True)
+    scored = divergences.sum(-1)[:, target != options["ignore_index"]]
+    return unfused(hidden, weight, torch.stack((target, target)), **options) + (
+        consistency * scored.mean()
+    )
+
+
+@pytest.mark.parametrize("trained", ["hidden", "weight", "both"])
+def test_consistency_against_float64(dtype, trained):
+    inputs = {
+        "hidden": leaf(2, 90, 24, dtype=dtype),
+        "weight": leaf(61, 24, dtype=dtype, scale=0.5),
+    }
+    inputs = {name: x.requires_grad_(trained in (name, "both")) for name, x in inputs.items()}
+    target = torch.randint(61, (90,)).masked_fill(torch.rand(90) < 0.2, 7)
+    options = {"target": target, "label_smoothing": 0.1, "ignore_index": 7, "consistency": 1.5}
+    found, rounded = (
+        differentiate(loss, inputs | options) for loss in (ff.linear_cross_entropy, unfused_twins)
+    )
+    exact = differentiate(unfused_twins, {name: x.double() for name, x in inputs.items()} | options)
+    assert all(judge(found[name], rounded[name], exact[name], dtype).share <= 1 for name in exact)
+
+
+def test_consistency_is_the_same_under_torch_func():
+    hidden, weight = leaf(2, 3, 4, dtype=torch.float64), leaf(5, 4, dtype=torch.float64)
+
+    def loss(hidden):
+        return ff.linear_cross_entropy(hidden, weight, torch.tensor([1, -100, 0]), consistency=2)
+
+    eager = loss(hidden)
+    torch.testing.assert_close(
+        torch.func.grad_and_value(loss)(hidden), (*torch.autograd.grad(eager, hidden), eager)
+    )
 
 
 def test_a_hopeless_target_has_a_finite_loss():
@@ -75,5 +112,7 @@ def test_bad_arguments():
         ff.linear_cross_entropy(hidden, weight, torch.tensor([0, 5]))
     with pytest.raises(ValueError, match="target"):
         ff.linear_cross_entropy(hidden, weight, torch.tensor([0]))
+    with pytest.raises(ValueError, match="consistency needs"):
+        ff.linear_cross_entropy(hidden[:1], weight, torch.tensor([0]), consistency=1)
     with pytest.raises(ValueError, match="reduction"):
         ff.linear_cross_entropy(hidden, weight, torch.tensor([0, 1]), reduction="max")

@@ -56,6 +56,7 @@ class TransformerConfig(Settings):
     d_v: int = setting(0, "size of a head's values; 0 is d_model / heads", 0)
     dropout: float = setting(0.1, "dropout on embeddings and residual branches", 0, 1)
     attention_dropout: float = setting(0.0, "dropout on attention weights", 0, 1)
+    word_dropout: float = setting(0.0, "share of input tokens replaced by the unknown token", 0, 1)
     norm: str = setting("post", "where layer norm goes", choices=("post", "pre"))
     positions: str = setting("sinusoidal", "position encoding", choices=("sinusoidal", "learned"))
     max_length: int = setting(256, "most tokens in a training sentence, and learned positions", 2)
@@ -88,6 +89,10 @@ class Recipe(Settings):
         0.0, "the peak; 0 is the paper's (d_model * warmup_steps)^-0.5", 0
     )
     label_smoothing: float = setting(0.1, "share of the target spread over all tokens", 0, 1)
+    consistency: float = setting(
+        0.0, "runs each pair twice, and weighs the divergence of the two predictions", 0
+    )
+    weight_decay: float = setting(0.0, "decoupled decay of the matrices", 0, 1)
     clip_norm: float = setting(0.0, "largest gradient norm; 0 is no clipping", 0)
     precision: str = setting(
         "auto", "auto is bf16 on a GPU that has it", choices=("auto", "fp32", "bf16")

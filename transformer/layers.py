@@ -22,7 +22,16 @@ def sinusoids(length: int, width: int, like: Tensor) -> Tensor:
     return torch.stack((angles.sin(), angles.cos()), -1).flatten(1)[:, :width].to(like.dtype)
 
 
-class Projection(nn.Linear):
+def dropout(x: Tensor, p: float) -> Tensor:
+    """torch's dropout draws 64 bits per element on one CPU thread. This one draws 16."""
+    if not (x.is_cpu and p):
+        return nn.functional.dropout(x, p)
+    words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    draws = words.view(torch.int16)[: x.numel()].view(x.shape)
+    return x * (draws >= min(round(p * 2**16) - 2**15, 2**15 - 1)).to(x.dtype).div_(1 - p)
+
+
+class Projection(ff.Linear):
     """Several projections to heads, in one matrix product."""
 
     def __init__(self, config: TransformerConfig, *sizes: int) -> None:
@@ -41,7 +50,7 @@ class SelfAttention(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.qkv = Projection(config, config.key_size, config.key_size, config.value_size)
-        self.output = nn.Linear(config.heads * config.value_size, config.d_model)
+        self.output = ff.Linear(config.heads * config.value_size, config.d_model)
 
     def forward(self, x: Tensor, attend: Attend) -> Tensor:
         return self.output(attend(*self.qkv.split(x)).flatten(1))
@@ -54,7 +63,7 @@ class CrossAttention(nn.Module):
         super().__init__()
         self.q = Projection(config, config.key_size)
         self.kv = Projection(config, config.key_size, config.value_size)
-        self.output = nn.Linear(config.heads * config.value_size, config.d_model)
+        self.output = ff.Linear(config.heads * config.value_size, config.d_model)
 
     def forward(self, x: Tensor, memory: list[Tensor], attend: Attend) -> Tensor:
         return self.output(attend(*self.q.split(x), *memory).flatten(1))
@@ -65,11 +74,11 @@ class FeedForward(nn.Module):
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.inner = nn.Linear(config.d_model, config.d_ff)
-        self.output = nn.Linear(config.d_ff, config.d_model)
+        self.inner = ff.Linear(config.d_model, config.d_ff)
+        self.output = ff.Linear(config.d_ff, config.d_model)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.output(self.inner(x).relu_())
+        return self.output(self.inner(x, relu=True))
 
 
 class AddNorm(nn.Module):

@@ -10,8 +10,16 @@ from torch import Tensor, nn
 import fusedformer as ff
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.errors import InputError
-from fusedformer.transformer.layers import Attend, DecoderLayer, EncoderLayer, Stream, sinusoids
+from fusedformer.transformer.layers import (
+    Attend,
+    DecoderLayer,
+    EncoderLayer,
+    Stream,
+    dropout,
+    sinusoids,
+)
 from fusedformer.transformer.packing import Packed
+from fusedformer.transformer.tokenizer import UNKNOWN
 
 # Each decoder layer's keys and values for the source.
 Memory = list[list[Tensor]]
@@ -62,16 +70,29 @@ class Transformer(nn.Module):
         return logits if weights is None else (logits, weights)
 
     def loss(
-        self, source: Packed, target: Packed, labels: Tensor, label_smoothing: float = 0.0
+        self,
+        source: Packed,
+        target: Packed,
+        labels: Tensor,
+        label_smoothing: float = 0.0,
+        consistency: float = 0.0,
     ) -> Tensor:
-        """The cross-entropy summed over the tokens, without holding all the logits."""
-        features = self.features(source, target)
-        return ff.linear_cross_entropy(
-            features, self.embedding, labels, label_smoothing=label_smoothing, reduction="sum"
-        )
+        """The cross-entropy summed over the tokens, without holding all the logits.
+
+        With `consistency`, it is the mean of two passes that also pay for disagreeing.
+        """
+        if consistency:
+            features = self.features(source.twice(), target.twice()).unflatten(0, (2, -1))
+        else:
+            features = self.features(source, target)
+        total = ff.linear_cross_entropy(
+            features, self.embedding, labels,
+            label_smoothing=label_smoothing, reduction="sum", consistency=consistency,
+        )  # fmt: skip
+        return total / 2 if consistency else total
 
     def logits(self, features: Tensor) -> Tensor:
-        return F.linear(features, self.embedding)
+        return ff.linear(features, self.embedding)
 
     def features(
         self, source: Packed, target: Packed, weights: AttentionWeights | None = None
@@ -91,10 +112,13 @@ class Transformer(nn.Module):
             table = sinusoids(longest, self.config.d_model, self.embedding)
         elif longest > len(table):
             raise InputError(f"{longest} tokens exceed the model's {len(table)} learned positions")
+        if self.training and self.config.word_dropout:
+            dropped = torch.rand(tokens.shape, device=tokens.device) < self.config.word_dropout
+            tokens = tokens.masked_fill(dropped, UNKNOWN)
         x = F.embedding(positions, table).add_(
             F.embedding(tokens, self.embedding), alpha=self.config.d_model**0.5
         )
-        return F.dropout(x, self.config.dropout, self.training)
+        return dropout(x, self.config.dropout) if self.training else x
 
     def encode(self, source: Packed, weights: list[Tensor] | None = None) -> Memory:
         x = self.embed(source.tokens, source.positions, source.longest)

@@ -34,6 +34,10 @@ class Packed(NamedTuple):
         exists = self.exists()
         return rows.new_zeros((*exists.shape, *rows.shape[1:])).index_put((exists,), rows)
 
+    def twice(self) -> Self:
+        offsets = torch.cat((self.offsets, self.offsets[1:] + len(self.tokens)))
+        return type(self)(self.tokens.repeat(2), self.positions.repeat(2), offsets, self.longest)
+
     def shifted(self, first: int) -> Self:
         """The decoder's input for these targets: each sentence moved right behind `first`."""
         return self._replace(tokens=self.tokens.roll(1).masked_fill(self.positions == 0, first))

@@ -80,7 +80,8 @@ def _check_same(
     texts: dict[str, ParallelText],
     data: dict[str, Any],
 ) -> None:
-    stored = config["model"] | config["recipe"]
+    # A setting that the folder lacks has its default.
+    stored = asdict(TransformerConfig(**config["model"])) | asdict(Recipe(**config["recipe"]))
     stored |= {"preset": config["preset"], "vocab_size": config["vocab_limit"]}
     differences = [
         f"{name} is {value}, but was {stored[name]}"

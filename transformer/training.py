@@ -80,12 +80,12 @@ def make_optimiser(model: nn.Module) -> torch.optim.Optimizer:
 class _Objective(nn.Module):
     """DistributedDataParallel only sees what goes through `forward`."""
 
-    def __init__(self, model: Transformer, label_smoothing: float) -> None:
+    def __init__(self, model: Transformer, recipe: Recipe) -> None:
         super().__init__()
-        self.model, self.label_smoothing = model, label_smoothing
+        self.model, self.recipe = model, recipe
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.model.loss(*batch, self.label_smoothing)
+        return self.model.loss(*batch, self.recipe.label_smoothing, self.recipe.consistency)
 
 
 class Trainer:
@@ -105,7 +105,7 @@ class Trainer:
         self.model = Transformer(TransformerConfig(**config["model"])).to(device)
         self.optimiser = make_optimiser(self.model)
         self.progress = checkpoint.load_checkpoint(run, self.model, self.optimiser)
-        self.objective: Any = _Objective(self.model, recipe.label_smoothing)
+        self.objective: Any = _Objective(self.model, recipe)
         if team.size > 1:
             self.objective = nn.parallel.DistributedDataParallel(self.objective)
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -173,9 +173,11 @@ class Trainer:
 
         if recipe.clip_norm:
             nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip_norm, foreach=True)
-        self.optimiser.param_groups[0]["lr"] = learning_rate(
-            progress.step, recipe, self.model.config.d_model
-        )
+        rate = learning_rate(progress.step, recipe, self.model.config.d_model)
+        if recipe.weight_decay:
+            matrices = [x.detach() for x in self.model.parameters() if x.dim() == 2]
+            torch._foreach_mul_(matrices, 1 - rate * recipe.weight_decay)
+        self.optimiser.param_groups[0]["lr"] = rate
         self.optimiser.step()
         self.optimiser.zero_grad()
         progress.pairs += len(pairs)

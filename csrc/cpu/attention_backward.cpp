@@ -131,12 +131,12 @@ class Backward {
     clear_sums_up_to(fresh ? keys.begin : keys.end);
     cleared_ = greater(cleared_, keys.end);
     const Into into = fresh ? Into::kOverwrite : Into::kAdd;
-    gemm(transposed(weights_), d_outs, width, call_.value_dim, rows, sums_.d_v.from(keys.begin),
-         into, problem_.ahead);
-    gemm(transposed(d_logits_), queries, width, call_.dim, rows, sums_.d_k.from(keys.begin), into,
-         problem_.ahead);
-    gemm(plain(d_logits_), keys_.rows(keys), rows, call_.dim, width, d_queries_.from(tile.slot),
-         first ? Into::kOverwrite : Into::kAdd, problem_.ahead);
+    problem_.multiply(transposed(weights_), d_outs, width, call_.value_dim, rows,
+                      sums_.d_v.from(keys.begin), into);
+    problem_.multiply(transposed(d_logits_), queries, width, call_.dim, rows,
+                      sums_.d_k.from(keys.begin), into);
+    problem_.multiply(plain(d_logits_), keys_.rows(keys), rows, call_.dim, width,
+                      d_queries_.from(tile.slot), first ? Into::kOverwrite : Into::kAdd);
   }
 
   // Turns logits into the weights that met the values, and those weights' gradients into the

@@ -98,8 +98,8 @@ class Forward {
     for (int r = 0; r < rows; ++r)
       running.sums[r] += lane_sum(exponentiate(scores_.row(r), width, shifts[r], [](int) {}));
     if (call_.dropout) drop(tile, visit.keys);
-    gemm(plain(scores_), values_.rows(visit.keys), rows, call_.value_dim, width, running.values,
-         first ? Into::kOverwrite : Into::kAdd, problem_.ahead);
+    problem_.multiply(plain(scores_), values_.rows(visit.keys), rows, call_.value_dim, width,
+                      running.values, first ? Into::kOverwrite : Into::kAdd);
   }
 
   void drop(const Tile& tile, Span keys) const {

@@ -47,6 +47,7 @@ class Problem {
         kv_head(index % call.kv_heads),
         group(call.heads / call.kv_heads),
         few_rows(int64_t(group) * sequence.queries <= kFewRows),
+        in_bf16(call.q.dtype == DType::kBFloat16 && !few_rows && multiplies_bf16()),
         summary_(summary),
         sequence_index_(index / call.kv_heads),
         split_(split),
@@ -58,7 +59,7 @@ class Problem {
   const Attention& call;
   const Sequence sequence;
   const int kv_head, group;
-  const bool few_rows;
+  const bool few_rows, in_bf16;
   mutable Prefetcher ahead;
 
   // Threads take neighbouring problems, so a short one fetches the next one's rows as it works.
@@ -73,6 +74,11 @@ class Problem {
     for (const View* view : by_query)
       for (int member = 0; member < group; ++member)
         ahead.queue(next.query_rows(*view, head * group + member), next.queries, view->width);
+  }
+
+  void multiply(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into,
+                float scale = 1.f) const {
+    gemm(a, b, rows, width, depth, c, {into, scale, in_bf16}, ahead);
   }
 
   int most_tile_rows() const { return tile_heads_ * lesser(sequence.queries, kQueryTile); }
@@ -215,7 +221,7 @@ class Problem {
 class KeyBlock {
  public:
   KeyBlock(const Problem& problem, int capacity, int width, float scale, Scratch& scratch)
-      : ahead_(problem.ahead),
+      : problem_(problem),
         by_dots_(problem.few_rows),
         width_(width),
         scale_(scale),
@@ -235,20 +241,21 @@ class KeyBlock {
   void prepare_products(Panel rows, Span keys) {
     first_ = keys.begin;
     rows_ = rows;
-    if (!by_dots_) transpose(rows, keys.size(), width_, scale_, columns_);
+    if (!by_dots_) transpose(rows, keys.size(), width_, columns_);
   }
 
   Panel rows(Span keys) const { return rows_.from(keys.begin - first_); }
 
   void products(Panel left, int count, Span keys, Panel result) const {
-    if (by_dots_) dot_rows(left, rows(keys), count, keys.size(), width_, scale_, result, ahead_);
+    if (by_dots_)
+      dot_rows(left, rows(keys), count, keys.size(), width_, scale_, result, problem_.ahead);
     else
-      gemm(plain(left), columns_.from(0, keys.begin - first_), count, keys.size(), width_, result,
-           Into::kOverwrite, ahead_);
+      problem_.multiply(plain(left), columns_.from(0, keys.begin - first_), count, keys.size(),
+                        width_, result, Into::kOverwrite, scale_);
   }
 
  private:
-  Prefetcher& ahead_;
+  const Problem& problem_;
   const bool by_dots_;
   const int width_;
   const float scale_;

@@ -1,12 +1,19 @@
 #include "cpu/gemm.h"
 
+#include "cpu/pairs.h"
 #include "cpu/tuning.h"
 
 namespace ff {
 namespace {
 
-template <int Rows, int Vectors>
-FF_INLINE void micro_gemm(Factor a, Panel b, int depth, Panel c, Into into) {
+struct Singles {
+  static FF_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
+    return multiply_add(a, b, sum);
+  }
+};
+
+template <class Lane, int Rows, int Vectors>
+FF_INLINE void micro_gemm(Factor a, Panel b, int depth, Panel c, Product product) {
   Floats sums[Rows][Vectors] = {};
 #pragma GCC unroll 2
   for (int step = 0; step < depth; ++step, a.data += a.depth_stride, b.data += b.stride) {
@@ -14,16 +21,22 @@ FF_INLINE void micro_gemm(Factor a, Panel b, int depth, Panel c, Into into) {
     unrolled<Vectors>([&](auto v) FF_LAMBDA { right[v] = load(b.data + v * kLanes); });
     unrolled<Rows>([&](auto r) FF_LAMBDA {
       const Floats left = splat(a.data[r * a.row_stride]);
-      unrolled<Vectors>([&](auto v)
-                            FF_LAMBDA { sums[r][v] = multiply_add(left, right[v], sums[r][v]); });
+      unrolled<Vectors>(
+          [&](auto v) FF_LAMBDA { sums[r][v] = Lane::add_product(left, right[v], sums[r][v]); });
     });
   }
-  unrolled<Rows>([&](auto r) FF_LAMBDA {
-    unrolled<Vectors>([&](auto v) FF_LAMBDA {
-      float* target = c.row(r) + v * kLanes;
-      store(target, into == Into::kAdd ? load(target) + sums[r][v] : sums[r][v]);
+  const Floats scale = splat(product.scale);
+  const auto write = [&](auto value) FF_LAMBDA {
+    unrolled<Rows>([&](auto r) FF_LAMBDA {
+      unrolled<Vectors>([&](auto v) FF_LAMBDA {
+        float* target = c.row(r) + v * kLanes;
+        store(target, value(sums[r][v], target));
+      });
     });
-  });
+  };
+  if (product.into == Into::kAdd)
+    write([&](Floats sum, float* old) FF_LAMBDA { return multiply_add(sum, scale, load(old)); });
+  else write([&](Floats sum, float*) FF_LAMBDA { return sum * scale; });
 }
 
 // The widest register tile that `rows` rows leave room for.
@@ -34,9 +47,9 @@ constexpr int vectors_for(int rows) {
 }
 
 // `strips` strips of `Rows` rows, in tiles `Vectors` wide and then in narrower ones.
-template <int Rows, int Vectors = vectors_for(Rows)>
+template <class Lane, int Rows, int Vectors = vectors_for(Rows)>
 __attribute__((noinline)) void gemm_strips(Factor a, Panel b, int strips, int vectors, int depth,
-                                           Panel c, Into into, Prefetcher& ahead) {
+                                           Panel c, Product product, Prefetcher& ahead) {
   // A lone last vector would leave too few sums to hide the latency of a multiply-add.
   for (; vectors >= Vectors && !(Vectors > 2 && vectors == Vectors + 1); vectors -= Vectors) {
     for (int strip = 0; strip < strips; ++strip) {
@@ -44,13 +57,14 @@ __attribute__((noinline)) void gemm_strips(Factor a, Panel b, int strips, int ve
       // A lone strip reads b straight from memory, and must ask for as much as it uses.
       ahead.issue(depth * Vectors *
                   (strips == 1 && Rows < kMicroRows ? 4 * kLanes : kPrefetchBytesPerStep));
-      micro_gemm<Rows, Vectors>(rows, b, depth, c.from(strip * Rows), into);
+      micro_gemm<Lane, Rows, Vectors>(rows, b, depth, c.from(strip * Rows), product);
     }
     b.data += Vectors * kLanes;
     c.data += Vectors * kLanes;
   }
   if constexpr (Vectors > 1)
-    if (vectors) gemm_strips<Rows, Vectors - 1>(a, b, strips, vectors, depth, c, into, ahead);
+    if (vectors)
+      gemm_strips<Lane, Rows, Vectors - 1>(a, b, strips, vectors, depth, c, product, ahead);
 }
 
 template <int Rows>
@@ -67,15 +81,15 @@ FF_INLINE void micro_dots(Panel a, const float* const (&b)[4], int depth, float 
   unrolled<Rows>([&](auto r) FF_LAMBDA { store(c.row(r), lane_sums(sums[r]) * scale); });
 }
 
-}  // namespace
-
-void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into,
-          Prefetcher& ahead) {
+template <class Lane>
+void tiled_gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Product product,
+                Prefetcher& ahead) {
   const int vectors = ceil_div(width, kLanes);
   const auto run = [&](int height, int strips) FF_LAMBDA {
     if (!strips) return;
     unrolled<kMicroRows>([&](auto index) FF_LAMBDA {
-      if (height == index + 1) gemm_strips<index + 1>(a, b, strips, vectors, depth, c, into, ahead);
+      if (height == index + 1)
+        gemm_strips<Lane, index + 1>(a, b, strips, vectors, depth, c, product, ahead);
     });
     a.data += height * strips * a.row_stride;
     c = c.from(height * strips);
@@ -90,6 +104,32 @@ void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into,
     run(kMicroRows, strips);
     run(rest, rest > 0);
   }
+}
+
+}  // namespace
+
+bool multiplies_bf16() {
+#ifdef FF_AVX512
+  // Intel's processors have the instruction too, but a gain has been measured only on AMD's.
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Product product,
+          Prefetcher& ahead) {
+#ifdef FF_AVX512
+  if (product.in_bf16) {
+    Scratch scratch;
+    const Factor left = a.depth_stride == 1
+                            ? plain(pair_columns(a.data, a.row_stride, rows, depth, scratch))
+                            : transposed(pair_rows(a.data, a.depth_stride, depth, rows, scratch));
+    const Panel right = pair_rows(b.data, b.stride, depth, width, scratch);
+    return tiled_gemm<Pairs>(left, right, rows, width, ceil_div(depth, 2), c, product, ahead);
+  }
+#endif
+  tiled_gemm<Singles>(a, b, rows, width, depth, c, product, ahead);
 }
 
 void dot_rows(Panel a, Panel b, int rows, int width, int depth, float scale, Panel c,

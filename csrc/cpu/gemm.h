@@ -18,8 +18,19 @@ FF_INLINE Factor transposed(Panel panel) { return {panel.data, 1, panel.stride};
 
 enum class Into : bool { kOverwrite, kAdd };
 
-// c (rows x width) = or += a (rows x depth) * b (depth x width)
-void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into, Prefetcher& ahead);
+struct Product {
+  Into into;
+  float scale = 1.f;
+  // Rounds both factors to bf16. Only where `multiplies_bf16` says so.
+  bool in_bf16 = false;
+};
+
+// Whether this processor multiplies pairs of bf16 faster than it does fp32.
+bool multiplies_bf16();
+
+// c (rows x width) = or += scale * a (rows x depth) * b (depth x width)
+void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Product product,
+          Prefetcher& ahead);
 
 // c (rows x width) = scale * a (rows x depth) * the transpose of b (width x depth)
 void dot_rows(Panel a, Panel b, int rows, int width, int depth, float scale, Panel c,

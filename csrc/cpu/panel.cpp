@@ -28,7 +28,7 @@ Panel view_or_pack(Matrix source, int rows, int width, Panel spare) {
   return spare;
 }
 
-void transpose(Panel source, int rows, int width, float scale, Panel target) {
+void transpose(Panel source, int rows, int width, Panel target) {
   const auto transpose_strip = [&](int first, auto source_row) FF_LAMBDA {
     for (int column = 0; column < width; column += 4) {
       Floats block[4];
@@ -37,8 +37,7 @@ void transpose(Panel source, int rows, int width, float scale, Panel target) {
             load_quads([&](int part) FF_LAMBDA { return source_row(4 * part + i) + column; });
       });
       transpose_quads(block);
-      unrolled<4>([&](auto i)
-                      FF_LAMBDA { store(target.row(column + i) + first, block[i] * scale); });
+      unrolled<4>([&](auto i) FF_LAMBDA { store(target.row(column + i) + first, block[i]); });
     }
   };
   int first = 0;

@@ -26,8 +26,8 @@ void zero(Panel panel, int64_t rows, int width);
 void pack(Matrix source, int rows, int width, Panel target);
 // The source itself if it already is a panel, else a packed copy in `spare`.
 Panel view_or_pack(Matrix source, int rows, int width, Panel spare);
-// target[column][row] = scale * source[row][column]
-void transpose(Panel source, int rows, int width, float scale, Panel target);
+// target[column][row] = source[row][column]
+void transpose(Panel source, int rows, int width, Panel target);
 // Row r is multiplied by scales[r * scale_step].
 void unpack(Panel source, int rows, int width, const float* scales, int scale_step, Matrix target);
 // target += scale * source

@@ -28,8 +28,19 @@ constexpr int kMemoryBoundRows = 24;
 // memory delivers in that time.
 constexpr int kPrefetchBytesPerStep = 12;
 
+// A linear layer's output is cut into blocks of at most this size. A block's part of the weight is
+// packed kLinearDepth deep, to stay in L2, and meets kLinearStrip rows at a time.
+#ifndef TD
+#define TD 128
+#define TS 96
+#define TR 1024
+#define TC 512
+#endif
+constexpr int kLinearRows = TR, kLinearColumns = TC, kLinearDepth = TD, kLinearStrip = TS;
+
 // Below these amounts of work, waking other threads costs more than it saves.
 constexpr int64_t kParallelMultiplies = 1 << 16;
+constexpr int64_t kLinearThreadMultiplies = 1 << 18;
 constexpr int64_t kParallelElements = 1 << 13;
 // Floats in a batch of softmax or norm rows, which stays in L1 between passes.
 constexpr int kRowBatchFloats = 1024;

@@ -16,8 +16,9 @@ class Backend(Protocol):
     def declines(self, call: ForwardCall) -> str | None: ...
 
 
+CPU = CpuBackend()
 BACKENDS: dict[str, Backend] = {
-    "cpu": CpuBackend(),
+    "cpu": CPU,
     "triton": TritonBackend(),
     "cuda": CudaBackend(),
 }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.calls import ForwardCall, LayerNormBackwardCall, LayerNormCall
+from fusedformer.kernels.calls import ForwardCall, LayerNormBackwardCall, LayerNormCall, LinearCall
 
 KERNEL_NAMES = tuple(
     f"{op}_{direction}"
@@ -28,7 +28,8 @@ def load_library(path: Path) -> SimpleNamespace:
         raise ImportError(
             f"cannot load fusedformer's kernels from {path}; reinstall the package. {error}"
         ) from error
-    return SimpleNamespace(module=module, **{name: module[name] for name in KERNEL_NAMES})
+    names = filter(module.implements_function, (*KERNEL_NAMES, "linear"))
+    return SimpleNamespace(module=module, **{name: module[name] for name in names})
 
 
 def _as_rows(x: Tensor | None) -> Tensor | None:
@@ -110,3 +111,16 @@ class CpuBackend(NativeBackend):
         main = call[0]
         # Meta tensors only reach the fake rule, which is the same for every backend.
         return None if main.is_cpu or main.is_meta else f"the tensors are on {main.device}"
+
+    @cached_property
+    def outruns_blas(self) -> bool:
+        """torch's x86 builds multiply through MKL, which keeps its best code for Intel's chips."""
+        return (
+            self.instruction_set != "baseline"
+            and torch.backends.mkl.is_available()
+            and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        )
+
+    def linear(self, call: LinearCall, out: Tensor, add: bool = False) -> None:
+        """With `add`, the product is added to `out`."""
+        self.library.linear(*call, out, add, self.workers(out))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from fusedformer.kernels.backends import BACKENDS
-from fusedformer.kernels.dispatch import under_transform
+from fusedformer.kernels.dispatch import PLAIN_TENSORS, under_transform
 
 _LIBRARY = torch.library.Library("fusedformer", "DEF")
 _SCHEMA_TYPES = {
@@ -18,7 +18,6 @@ _SCHEMA_TYPES = {
     float: "float",
     bool: "bool",
 }
-_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _PLAIN_SCALARS = frozenset({type(None), int, float, bool})
 
 
@@ -29,7 +28,7 @@ def _needs_dispatcher(arguments: tuple) -> bool:
     for argument in arguments:
         kind = type(argument)
         # The dispatcher also resolves lazy negation, of which a bare pointer knows nothing.
-        if kind not in _PLAIN_SCALARS and (kind not in _PLAIN_TENSORS or argument.is_neg()):
+        if kind not in _PLAIN_SCALARS and (kind not in PLAIN_TENSORS or argument.is_neg()):
             return True
     return (
         torch._C._len_torch_dispatch_stack() > 0

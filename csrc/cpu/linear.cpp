@@ -1,0 +1,186 @@
+// x * weight^T in fp32, for factors stored by rows or by columns: a linear layer and both of its
+// gradients. Only the CPU libraries have it, so its binding is here too.
+#include "common/arguments.h"
+#include "common/sequence.h"
+#include "cpu/elements.h"
+#include "cpu/gemm.h"
+#include "cpu/tuning.h"
+
+namespace ff {
+namespace {
+
+// `x` is rows x depth, `weight` is width x depth, and `out` is stored by rows.
+struct Linear {
+  Matrix x, weight, bias, out;
+  int rows, width, depth;
+  bool relu;
+  Into into;
+};
+
+constexpr int kSliceColumns = kMicroVectors * kLanes;
+
+FF_INLINE Matrix flipped(Matrix m) { return {m.data, m.column_stride, m.row_stride, m.dtype}; }
+FF_INLINE bool by_columns(Matrix m) { return m.row_stride == 1 && m.column_stride != 1; }
+
+// A block of the transposed weight, as slices that each feed one column of register tiles.
+class Slices {
+ public:
+  Slices(Scratch& scratch, int width, int depth)
+      : floats_(round_up(depth, 4) * kSliceColumns),
+        data_(scratch.take(ceil_div(width, kSliceColumns) * floats_)),
+        spare_(make_panel(scratch, kSliceColumns, depth)) {}
+
+  Panel at(int column) const { return {data_ + column / kSliceColumns * floats_, kSliceColumns}; }
+
+  void load(Matrix weight, int column, int width, int depth) const {
+    const Matrix rows = weight.from(column);
+    if (by_columns(weight)) pack(flipped(rows), depth, width, at(column));
+    else transpose(view_or_pack(rows, width, depth, spare_), width, depth, at(column));
+  }
+
+ private:
+  const int floats_;
+  float* const data_;
+  const Panel spare_;
+};
+
+// One thread's block of the output.
+class Block {
+ public:
+  Block(const Linear& call, Span rows, Span columns)
+      : call_(call),
+        rows_(rows.size()),
+        width_(columns.size()),
+        x_(call.x.from(rows.begin)),
+        weight_(call.weight.from(columns.begin)),
+        out_(call.out.from(rows.begin, columns.begin)),
+        // Products write whole vectors, so ragged rows are summed aside.
+        in_place_(width_ % kLanes == 0),
+        sums_(in_place_ ? Panel{out_.row<float>(0), out_.row_stride}
+                        : make_panel(scratch_, rows_, width_)),
+        bias_(call.bias ? view_or_pack(call.bias.from(0, columns.begin), 1, width_,
+                                       make_panel(scratch_, 1, width_))
+                              .data
+                        : nullptr) {}
+
+  void run() {
+    if (!in_place_ && call_.into == Into::kAdd) pack(out_, rows_, width_, sums_);
+    const bool whole_rows = call_.depth % kLanes == 0 && call_.weight.column_stride == 1;
+    if (call_.rows <= kFewRows && whole_rows && call_.into == Into::kOverwrite) multiply_by_dots();
+    else multiply();
+    const float one = 1.f;
+    if (!in_place_) unpack(sums_, rows_, width_, &one, 0, out_);
+  }
+
+ private:
+  void multiply_by_dots() {
+    const Panel x = view_or_pack(x_, rows_, call_.depth, make_panel(scratch_, rows_, call_.depth));
+    const Panel weight{weight_.row<float>(0), weight_.row_stride};
+    dot_rows(x, weight, rows_, width_, call_.depth, 1.f, sums_, ahead_);
+    finish(sums_, rows_, 0, width_);
+  }
+
+  void multiply() {
+    const int most_depth = lesser(call_.depth, kLinearDepth);
+    const Slices slices(scratch_, width_, most_depth);
+    const Panel strip = make_panel(scratch_, most_depth, kLinearStrip);
+    for (int start = 0; start < call_.depth; start += most_depth) {
+      const int depth = lesser(most_depth, call_.depth - start);
+      const bool last = start + depth == call_.depth;
+      for (int row = 0; row < rows_; row += kLinearStrip) {
+        const int rows = lesser(kLinearStrip, rows_ - row);
+        const Matrix x = x_.from(row, start);
+        Factor left{x.row<float>(0), x.row_stride, x.column_stride};
+        if (by_columns(x)) {
+          pack(flipped(x), depth, rows, strip);
+          left = transposed(strip);
+        }
+        if (row + rows < rows_) prefetch(x_, row + rows, rows_, kLinearStrip, start);
+        else if (!last) prefetch(x_, 0, rows_, kLinearStrip, start + depth);
+        for (int column = 0; column < width_; column += kSliceColumns) {
+          const int width = lesser(kSliceColumns, width_ - column);
+          if (row == 0) {
+            slices.load(weight_.from(0, start), column, width, depth);
+            prefetch(weight_, column + width, width_, kSliceColumns, start);
+          }
+          const Panel sums = sums_.from(row, column);
+          gemm(left, slices.at(column), rows, width, depth, sums, {start ? Into::kAdd : call_.into},
+               ahead_);
+          if (last) finish(sums, rows, column, width);
+        }
+      }
+    }
+  }
+
+  // Queues up to `most` rows of a factor with `end` rows, from depth `start`.
+  void prefetch(Matrix factor, int row, int end, int most, int start) {
+    const int rows = lesser(most, end - row), depth = lesser(kLinearDepth, call_.depth - start);
+    const Matrix part = factor.from(row, start);
+    if (by_columns(part)) ahead_.queue(flipped(part), depth, rows);
+    else ahead_.queue(part, rows, depth);
+  }
+
+  void finish(Panel sums, int rows, int first_column, int width) const {
+    if (!bias_ && !call_.relu) return;
+    const Floats floor = splat(call_.relu ? 0.f : kHidden);
+    for (int column = 0; column < width; column += kLanes) {
+      const Floats bias = bias_ ? load(bias_ + first_column + column) : Floats{};
+      for (int r = 0; r < rows; ++r)
+        store(sums.row(r) + column, maximum(floor, load(sums.row(r) + column) + bias));
+    }
+  }
+
+  const Linear& call_;
+  const int rows_, width_;
+  const Matrix x_, weight_, out_;
+  const bool in_place_;
+  Scratch scratch_;
+  const Panel sums_;
+  const float* const bias_;
+  Prefetcher ahead_;
+};
+
+// Part `index` of `parts` of a length, cut at multiples of `unit`.
+Span part_of(int length, int unit, int64_t index, int64_t parts) {
+  const Share share(ceil_div(length, unit), index, parts);
+  return {int(share.begin * unit), int(lesser<int64_t>(share.end * unit, length))};
+}
+
+void linear(const Linear& call, Launch launch) {
+  // A lone row costs as much as several: it waits for the weight to arrive.
+  const double work = double(greater(call.rows, kFewRows)) * call.width * call.depth;
+  const int threads = clamped<double>(work / kLinearThreadMultiplies, 1, launch.workers);
+  int64_t down = ceil_div(call.rows, kLinearRows), across = ceil_div(call.width, kLinearColumns);
+  // Each block packs its part of the weight, so blocks are best tall.
+  while (8 * down * across < 7 * round_up(down * across, threads)) {
+    const int64_t height = call.rows / down, width = call.width / across;
+    if (width >= 2 * kSliceColumns && height < 2 * width) ++across;
+    else if (height >= 2 * kMicroRows) ++down;
+    else break;
+  }
+  parallel_for(down * across, threads, [&](int64_t task) {
+    const Span rows = part_of(call.rows, kMicroRows, task / across, down);
+    const Span columns = part_of(call.width, kSliceColumns, task % across, across);
+    if (!rows.empty() && !columns.empty()) Block(call, rows, columns).run();
+  });
+}
+
+void bind_linear(Arguments args) {
+  Linear call{};
+  const Tensor x = args.tensor(), weight = args.tensor();
+  call.x = view_of(x);
+  call.weight = view_of(weight);
+  call.rows = size_at(x, 2);
+  call.width = size_at(weight, 2);
+  call.depth = size_at(x, 1);
+  call.bias = view_of(args.tensor());
+  call.relu = args.integer();
+  call.out = view_of(args.tensor());
+  call.into = args.integer() ? Into::kAdd : Into::kOverwrite;
+  linear(call, args.launch());
+}
+
+}  // namespace
+}  // namespace ff
+
+FF_EXPORT(linear)

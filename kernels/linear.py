@@ -1,0 +1,44 @@
+"""`linear`: the projections around attention, which are most of a Transformer's arithmetic."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedformer.kernels.calls import LinearCall
+from fusedformer.kernels.dispatch import REFERENCE, choose_for_product
+from fusedformer.kernels.ops.linear import LINEAR
+
+
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool = False
+) -> Tensor:
+    """A drop-in for `torch.nn.functional.linear`, followed by a ReLU on request.
+
+    A kernel serves fp32 on AMD processors. Every other call goes to torch.
+    """
+    if not _fits(input, weight, bias) or choose_for_product(input, weight) == REFERENCE:
+        out = F.linear(input, weight, bias)
+        return out.relu_() if relu else out
+    if input.dim() == 2:
+        return LINEAR("cpu", LinearCall(input, weight, bias, bool(relu)))
+    out = LINEAR("cpu", LinearCall(input.reshape(-1, input.shape[-1]), weight, bias, bool(relu)))
+    return out.view(*input.shape[:-1], -1)
+
+
+def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether this is the usual call. torch serves the others, or says what is wrong with them."""
+    return (
+        isinstance(x, Tensor)
+        and _alike(weight, x, 2)
+        and x.dim() > 0
+        and x.size(-1) == weight.size(1)
+        and (bias is None or (_alike(bias, x, 1) and bias.size(0) == weight.size(0)))
+    )
+
+
+def _alike(tensor: Tensor, x: Tensor, axes: int) -> bool:
+    return (
+        isinstance(tensor, Tensor)
+        and tensor.dim() == axes
+        and tensor.dtype == x.dtype
+        and tensor.is_cpu == x.is_cpu
+    )

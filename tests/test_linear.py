@@ -1,0 +1,138 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import leaf
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import fusedformer as ff
+from fusedformer.benchmarks.accuracy import differentiate, judge
+
+on_cpu_kernels = pytest.mark.parametrize(
+    "kernel_backend", ["cpu", "cpu-baseline", "cpu-16-lanes"], indirect=True
+)
+LAYOUTS = {
+    "rows": lambda x: x,
+    "columns": lambda x: x.mT.contiguous().mT,
+    "gaps": lambda x: torch.stack((x, x), -1)[..., 1],
+    "wider": lambda x: F.pad(x, (1, 2))[..., 1:-2],
+    "one row": lambda x: x[:1].expand_as(x),
+}
+
+
+def unfused(input, weight, bias=None, relu=False):
+    out = F.linear(input, weight, bias)
+    return out.relu() if relu else out
+
+
+def check(inputs, **options):
+    assert ff.explain(ff.linear, **inputs).backend == "cpu"
+    found, rounded = (differentiate(f, inputs | options) for f in (ff.linear, unfused))
+    exact = differentiate(unfused, {name: x.double() for name, x in inputs.items()} | options)
+    for name in exact:
+        assert judge(found[name], rounded[name], exact[name], torch.float32).share <= 1, name
+
+
+@on_cpu_kernels
+@given(
+    sizes=st.tuples(*[st.sampled_from([1, 2, 7, 16, 33, 64, 129, 200])] * 3),
+    layouts=st.tuples(*[st.sampled_from(list(LAYOUTS))] * 2),
+    bias=st.booleans(),
+    relu=st.booleans(),
+)
+def test_any_size_and_layout(kernel_backend, sizes, layouts, bias, relu):
+    torch.manual_seed(0)
+    rows, width, depth = sizes
+    x, weight = (
+        LAYOUTS[layout](torch.randn(count, depth)).requires_grad_()
+        for layout, count in zip(layouts, (rows, width), strict=True)
+    )
+    check({"input": x, "weight": weight} | ({"bias": leaf(width)} if bias else {}), relu=relu)
+
+
+@on_cpu_kernels
+@pytest.mark.parametrize("count", [1, 3, 8])
+@pytest.mark.parametrize("sizes", [(1100, 530, 40), (3, 1300, 256), (1500, 30, 130)])
+def test_several_blocks_and_threads(kernel_backend, threads, count, sizes):
+    threads(count)
+    rows, width, depth = sizes
+    check({"input": leaf(1, rows, depth), "weight": leaf(width, depth), "bias": leaf(width)})
+
+
+@on_cpu_kernels
+def test_nan_survives_the_relu(kernel_backend):
+    x = torch.tensor([[torch.nan], [-torch.inf], [torch.inf]])
+    for relu in (False, True):
+        found, expected = (f(x, torch.ones(2, 1), relu=relu) for f in (ff.linear, unfused))
+        torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+@on_cpu_kernels
+def test_the_loss_adds_up_its_weight_gradient(kernel_backend, monkeypatch):
+    monkeypatch.setattr("fusedformer.kernels.ops.cross_entropy._CPU_CHUNK", 1)
+    for width in (24, 32):
+        hidden, weight, target = leaf(90, width), leaf(37, width), torch.randint(37, (90,))
+        losses = (
+            ff.linear_cross_entropy(hidden, weight, target),
+            F.cross_entropy(hidden @ weight.T, target),
+        )
+        torch.testing.assert_close(*(torch.autograd.grad(x, (hidden, weight)) for x in losses))
+
+
+def test_second_derivatives_and_the_op():
+    x, weight, bias = leaf(5, 4), leaf(3, 4), leaf(3)
+
+    def second(function):
+        loss = function(x, weight, bias, relu=True).square().sum()
+        (d_x,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad(d_x.square().sum(), (x, weight, bias))
+
+    with ff.use_backend("cpu"):
+        torch.testing.assert_close(second(ff.linear), second(unfused))
+    torch.library.opcheck(torch.ops.fusedformer.linear.default, (x, weight, bias, True, "cpu"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (leaf(0, 4), leaf(3, 4), leaf(3)),
+        lambda: (leaf(2, 0), leaf(3, 0), leaf(3)),
+        lambda: (leaf(4), leaf(3, 4), leaf(3)),
+        lambda: (leaf(2, 4), leaf(4)),
+        lambda: (leaf(2, 4), leaf(3, 4), leaf(2, 1)),
+        lambda: (leaf(2, 4), torch.randn(3, 4).to_sparse()),
+        lambda: (leaf(2, 4, dtype=torch.bfloat16), leaf(3, 4, dtype=torch.bfloat16)),
+    ],
+)
+def test_unusual_calls_act_as_in_torch(make):
+    arguments = make()
+    with ff.use_backend("cpu"):
+        torch.testing.assert_close(ff.linear(*arguments), F.linear(*arguments))
+
+
+def test_autocast_and_errors_are_those_of_torch():
+    with ff.use_backend("cpu"):
+        with torch.autocast("cpu", torch.bfloat16):
+            assert ff.linear(leaf(2, 4), leaf(3, 4)).dtype == torch.bfloat16
+            assert "autocast" in ff.explain(ff.linear, leaf(2, 4), leaf(3, 4)).declined["cpu"]
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            ff.linear(leaf(2, 4), leaf(3, 5))
+        with pytest.raises(RuntimeError, match="dtype"):
+            ff.linear(leaf(2, 4), leaf(3, 4, dtype=torch.float64))
+
+
+def test_existing_models_reach_the_kernel():
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 2)), leaf(3, 2, 4)
+    expected = model(x)
+    assert type(ff.patch(model)[0]) is nn.Linear
+    with ff.use_backend("cpu"), torch.profiler.profile() as profile:
+        with ff.route_functional():
+            routed = model(x)
+        patched = ff.patch(model, all_linear=True)(x)
+    assert sum(event.name == "fusedformer::linear" for event in profile.events()) >= 4
+    for found in (routed, patched):
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(out.sum(), x, retain_graph=True) for out in (found, expected))
+        )
