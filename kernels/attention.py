@@ -1,7 +1,7 @@
 """`attention` and `varlen_attention`: check the arguments, lower them and run a backend."""
 
 import math
-from typing import Literal, NamedTuple, Never, TypedDict, Unpack, overload
+from typing import Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -218,31 +218,34 @@ def _check_inputs(
         q, k, v = autocast.for_matmul(q), autocast.for_matmul(k), autocast.for_matmul(v)
     check_alike(names.k, k, names.q, q)
     check_alike(names.v, v, names.q, q)
-    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-
-    def refuse(problem: str) -> Never:
-        shapes = (
-            f"{names.q} {tuple(q_shape)}, {names.k} {tuple(k_shape)}, {names.v} {tuple(v_shape)}"
+    shapes = q.shape, k.shape, v.shape
+    if problem := _shape_problem(*shapes, rank):
+        found = (f"{name} {tuple(shape)}" for name, shape in zip(names, shapes, strict=False))
+        raise ArgumentError(
+            f"{problem.format(**names._asdict())}; the shapes are {', '.join(found)}"
         )
-        raise ArgumentError(f"{problem}; the shapes are {shapes}")
-
-    if not len(q_shape) == len(k_shape) == len(v_shape) == rank:
-        layout = "(batch, heads, length, size)" if rank == 4 else "(tokens, heads, size)"
-        refuse(f"{names.q}, {names.k} and {names.v} must be {layout}")
     length_axis = 2 if rank == 4 else 0
-    if k_shape[length_axis] != v_shape[length_axis]:
-        refuse(f"{names.k} and {names.v} must have the same length")
-    if rank == 4 and not q_shape[0] == k_shape[0] == v_shape[0]:
-        refuse(f"{names.q}, {names.k} and {names.v} must have the same batch size")
-    if k_shape[1] != v_shape[1]:
-        refuse(f"{names.k} and {names.v} must have the same number of heads")
-    if q_shape[1] != k_shape[1] and (k_shape[1] == 0 or q_shape[1] % k_shape[1] != 0):
-        refuse(f"the heads of {names.k} must divide those of {names.q}")
-    if q_shape[-1] != k_shape[-1]:
-        refuse(f"{names.q} and {names.k} must have the same head size")
-    check_length(names.q, q_shape[length_axis])
-    check_length(names.k, k_shape[length_axis])
+    check_length(names.q, shapes[0][length_axis])
+    check_length(names.k, shapes[1][length_axis])
     return q, k, v
+
+
+def _shape_problem(q: torch.Size, k: torch.Size, v: torch.Size, rank: int) -> str | None:
+    if not len(q) == len(k) == len(v) == rank:
+        layout = "(batch, heads, length, size)" if rank == 4 else "(tokens, heads, size)"
+        return "{q}, {k} and {v} must be " + layout
+    length_axis = 2 if rank == 4 else 0
+    if k[length_axis] != v[length_axis]:
+        return "{k} and {v} must have the same length"
+    if rank == 4 and not q[0] == k[0] == v[0]:
+        return "{q}, {k} and {v} must have the same batch size"
+    if k[1] != v[1]:
+        return "{k} and {v} must have the same number of heads"
+    if q[1] != k[1] and (k[1] == 0 or q[1] % k[1] != 0):
+        return "the heads of {k} must divide those of {q}"
+    if q[-1] != k[-1]:
+        return "{q} and {k} must have the same head size"
+    return None
 
 
 def _lower_hint(name: str, longest: int) -> int:

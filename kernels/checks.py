@@ -35,16 +35,17 @@ def check_device(name: str, tensor: Tensor, main_name: str, main: Tensor) -> Non
 
 
 def check_alike(name: str, tensor: Tensor, main_name: str, main: Tensor) -> None:
-    check_device(name, tensor, main_name, main)
-    if tensor.dtype != main.dtype:
+    if not isinstance(tensor, Tensor) or tensor.device != main.device or tensor.dtype != main.dtype:
+        check_device(name, tensor, main_name, main)
         raise ArgumentError(f"{name} has dtype {tensor.dtype}, but {main_name} has {main.dtype}")
 
 
 def check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     extra = len(shape) - tensor.dim()
-    if extra < 0 or any(
-        size != 1 and size != shape[extra + axis] for axis, size in enumerate(tensor.shape)
-    ):
+    fits = extra >= 0
+    for axis, size in enumerate(tensor.shape, extra):
+        fits = fits and (size == 1 or size == shape[axis])
+    if not fits:
         raise ArgumentError(
             f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to {tuple(shape)}"
         )
@@ -58,6 +59,8 @@ def check_length(name: str, length: int) -> None:
 
 def check_offsets(call: AttentionCall) -> None:
     """Reads packed offsets where that is free. On a GPU it would stall, so kernels clamp them."""
+    if call.query_offsets is None:
+        return
     for name, offsets, tokens in (
         ("cu_seqlens_q", call.query_offsets, call.q),
         ("cu_seqlens_k", call.key_offsets, call.k),

@@ -112,8 +112,8 @@ def _leaves_product_to_torch(x: torch.Tensor, weight: torch.Tensor) -> str | Non
         return "compilers and torch.func transforms get torch's own product"
     if type(x) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS:
         return "a tensor subclass may have a product of its own"
-    if x.layout != torch.strided or weight.layout != torch.strided or x.is_nested:
-        return "an input is sparse or nested"
+    if x.layout != torch.strided or weight.layout != torch.strided:
+        return "an input is sparse"
     if not (0 < x.numel() <= MAX_LENGTH and 0 < weight.numel() <= MAX_LENGTH):
         return f"an input is empty, or has more than {MAX_LENGTH} elements"
     if forced is None:

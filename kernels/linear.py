@@ -18,7 +18,7 @@ def linear(
     if not _fits(input, weight, bias) or choose_for_product(input, weight) == REFERENCE:
         out = F.linear(input, weight, bias)
         return out.relu_() if relu else out
-    if input.dim() == 2:
+    if input.ndim == 2:
         return LINEAR("cpu", LinearCall(input, weight, bias, bool(relu)))
     out = LINEAR("cpu", LinearCall(input.reshape(-1, input.shape[-1]), weight, bias, bool(relu)))
     return out.view(*input.shape[:-1], -1)
@@ -29,16 +29,17 @@ def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         isinstance(x, Tensor)
         and _alike(weight, x, 2)
-        and x.dim() > 0
-        and x.size(-1) == weight.size(1)
-        and (bias is None or (_alike(bias, x, 1) and bias.size(0) == weight.size(0)))
+        and not x.is_nested
+        and x.ndim > 0
+        and x.shape[-1] == weight.shape[1]
+        and (bias is None or (_alike(bias, x, 1) and bias.shape[0] == weight.shape[0]))
     )
 
 
 def _alike(tensor: Tensor, x: Tensor, axes: int) -> bool:
     return (
         isinstance(tensor, Tensor)
-        and tensor.dim() == axes
+        and tensor.ndim == axes
         and tensor.dtype == x.dtype
         and tensor.is_cpu == x.is_cpu
     )

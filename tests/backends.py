@@ -16,8 +16,11 @@ from fusedformer.kernels.backends import BACKENDS, native
 GPU = torch.cuda.is_available()
 BUILD_DIRECTORY = Path(__file__).parents[1] / "build" / "tests"
 
+# Between them, "cpu" and this build cover both 8 and 16 lanes on any x86 processor.
+OTHER_WIDTH = "cpu-avx2" if BACKENDS["cpu"].instruction_set == "avx512" else "cpu-16-lanes"
+
 ALL = os.environ.get(
-    "BACKENDS", "reference,cpu,cpu-baseline,cpu-16-lanes,triton,cuda-emulated" + ",cuda" * GPU
+    "BACKENDS", f"reference,cpu,cpu-baseline,{OTHER_WIDTH},triton,cuda-emulated" + ",cuda" * GPU
 ).split(",")
 KERNELS = [name for name in ALL if name != "reference"]
 SLOW = ["cuda-emulated", "cuda-sanitised"] + ["triton"] * (not GPU)
@@ -50,8 +53,8 @@ def sanitised_library():
 
 @cache
 def _other_library(name):
-    if name == "cpu-baseline":
-        return native.load_library(Path(native.__file__).with_name("cpu_baseline.so"))
+    if name in ("cpu-baseline", "cpu-avx2"):
+        return native.load_library(Path(native.__file__).with_name(name.replace("-", "_") + ".so"))
     if name == "cuda-emulated":
         return native.load_library(
             build_once(emulated_library("cuda_emulated", build.cuda_sources()))

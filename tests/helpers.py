@@ -84,6 +84,6 @@ def kernels_run():
     def counting(name):
         return lambda *arguments: counts.update([name]) or getattr(library, name)(*arguments)
 
-    spy = SimpleNamespace(**{name: counting(name) for name in KERNEL_NAMES})
+    spy = SimpleNamespace(**{name: counting(name) for name in (*KERNEL_NAMES, "linear")})
     with mock.patch.object(BACKENDS["cpu"], "library", spy):
         yield counts

@@ -56,7 +56,7 @@ Attention read_attention(Arguments& args) {
 
   const int64_t rows = call.batch * call.heads * call.queries;
   call.row_max = data_of<float>(args.tensor());
-  call.inverse_sum = call.row_max + rows;
+  call.inverse_sum = call.row_max ? call.row_max + rows : nullptr;
   call.lse = with_lse ? call.inverse_sum + rows : nullptr;
   return call;
 }

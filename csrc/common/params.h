@@ -95,7 +95,8 @@ struct Attention {
   float scale, softcap;
   Dropout dropout;
   // Contiguous (batch, head, query). The maximum and the sum stay apart because in fp32 their
-  // log-sum loses the sum once the maximum is large. `lse` may be null.
+  // log-sum loses the sum once the maximum is large. `lse` may be null, and in a forward
+  // pass on the CPU so may all three.
   float *row_max, *inverse_sum, *lse;
 };
 
@@ -133,7 +134,7 @@ struct RowMoments {
 // Every matrix but the parameters has a column stride of 1.
 struct LayerNorm {
   Matrix x, residual, weight, bias, out, sum;
-  RowMoments* moments;
+  RowMoments* moments;  // may be null on the CPU
   int64_t rows;
   int width;
   float eps;

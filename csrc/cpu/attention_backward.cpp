@@ -249,7 +249,6 @@ class Driver {
 
  private:
   void run_member(const Problem& problem, int64_t member, KeyGradients sums) {
-    [[maybe_unused]] const FlushSubnormals flush;
     AttentionGradients gradients = gradients_;
     if (plan_.copies_bias && member > 0)
       gradients.d_bias.data = reinterpret_cast<char*>(&bias_copies_[(member - 1) * bias_size_]);

@@ -135,13 +135,15 @@ void finish(const Problem& problem, const Chunk& chunk, const Running& running) 
         rows.sums[r] += std::exp(call.sinks[head] - shift);
         rows.maxima[r] = joint;
       }
-      for (int r = 0; r < count; ++r) {
+      float inverse_sums[kQueryTile];
+      for (int r = 0; r < count; ++r) inverse_sums[r] = inverse_or_zero(rows.sums[r]);
+      for (int r = 0; r < count && call.row_max; ++r) {
         call.row_max[id + r] = shift_for(rows.maxima[r]);
-        call.inverse_sum[id + r] = inverse_or_zero(rows.sums[r]);
+        call.inverse_sum[id + r] = inverse_sums[r];
       }
       for (int r = 0; r < count && call.lse; ++r)
         call.lse[id + r] = call.row_max[id + r] + std::log(rows.sums[r]);
-      unpack(rows.values, count, call.value_dim, call.inverse_sum + id, 1,
+      unpack(rows.values, count, call.value_dim, inverse_sums, 1,
              problem.rows_of(call.out, head, tile));
     });
   }
@@ -166,7 +168,6 @@ void attend_in_parts(const Attention& call, const MaskSummary& summary, int part
   Scratch shared;
   const Running partial(shared, problems * parts * rows, call.value_dim);
   parallel_for(problems * parts, threads, [&](int64_t task) {
-    [[maybe_unused]] const FlushSubnormals flush;
     // Heads come innermost: where they are stored side by side, they then share pages.
     const int kv_head = task % call.kv_heads, part = task / call.kv_heads % parts;
     const int64_t index = task / call.kv_heads / parts * call.kv_heads + kv_head;
@@ -222,7 +223,6 @@ void attention_forward(const Attention& call, Launch launch) {
   const int splits =
       pieces_for(busy_problems(call), threads, ceil_div(call.max_queries, kQueryTile));
   parallel_for(problems * splits, threads, [&](int64_t task) {
-    [[maybe_unused]] const FlushSubnormals flush;
     attend_whole(Problem(call, summary, task / splits, task % splits, splits));
   });
 }

@@ -76,7 +76,7 @@ class Problem {
         ahead.queue(next.query_rows(*view, head * group + member), next.queries, view->width);
   }
 
-  void multiply(Factor a, Panel b, int rows, int width, int depth, Panel c, Into into,
+  void multiply(const Factor& a, Panel b, int rows, int width, int depth, Panel c, Into into,
                 float scale = 1.f) const {
     gemm(a, b, rows, width, depth, c, {into, scale, in_bf16}, ahead);
   }
@@ -229,12 +229,12 @@ class KeyBlock {
         columns_(by_dots_ ? Panel{} : make_panel(scratch, round_up(width, 4), capacity)) {}
 
   // Rows that a product reads many times are copied, because a large stride thrashes the cache.
-  void load_rows(Matrix source, Span keys, bool reread) {
+  void load_rows(const Matrix& source, Span keys, bool reread) {
     first_ = keys.begin;
     if (reread && !by_dots_) pack(source, keys.size(), width_, rows_ = spare_);
     else rows_ = view_or_pack(source, keys.size(), width_, spare_);
   }
-  void load_for_products(Matrix source, Span keys, bool reread = false) {
+  void load_for_products(const Matrix& source, Span keys, bool reread = false) {
     load_rows(source, keys, reread);
     prepare_products(rows_, keys);
   }

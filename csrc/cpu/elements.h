@@ -114,6 +114,15 @@ FF_INLINE Floats padded(Floats x, Count count, float filler) {
   else return lane_index() < count ? x : splat(filler);
 }
 
+#ifdef FF_AVX512
+FF_INLINE void store_first(float* target, int count, Floats x) {
+  _mm512_mask_storeu_ps(target, (1u << count) - 1, x);
+}
+FF_INLINE void store_first(uint16_t* target, int count, Shorts x) {
+  _mm256_mask_storeu_epi16(target, (1u << count) - 1, __m256i(x));
+}
+#endif
+
 // With `kDense`, the caller promises a column stride of 1.
 template <class Element, bool kDense = false>
 class Row {
@@ -134,8 +143,11 @@ class Row {
       else if constexpr (std::is_same_v<Scalar, float>)
         return Floats(_mm256_maskload_ps(data_ + column, Packed(lane_index() < count)));
 #elif defined(FF_AVX512)
-      else if constexpr (std::is_same_v<Scalar, float>)
+      else if constexpr (sizeof(Scalar) == 4)
         return Floats(_mm512_maskz_loadu_ps((1u << count) - 1, data_ + column));
+      else if constexpr (sizeof(Scalar) == 2)
+        return Element::widen(Shorts(_mm256_maskz_loadu_epi16((1u << count) - 1, data_ + column)));
+      else return Element::widen(Bytes(_mm_maskz_loadu_epi8((1u << count) - 1, data_ + column)));
 #endif
     }
     return Element::widen(gather(column, count));
@@ -145,6 +157,9 @@ class Row {
   FF_INLINE void write(int column, Count count, Floats x) const {
     const Vector vector = Element::narrow(x);
     if (std::is_same_v<Count, Whole> && dense()) store(data_ + column, vector);
+#ifdef FF_AVX512
+    else if (dense()) store_first(data_ + column, count, vector);
+#endif
     else scatter(column, count, vector);
   }
 

@@ -48,8 +48,8 @@ constexpr int vectors_for(int rows) {
 
 // `strips` strips of `Rows` rows, in tiles `Vectors` wide and then in narrower ones.
 template <class Lane, int Rows, int Vectors = vectors_for(Rows)>
-__attribute__((noinline)) void gemm_strips(Factor a, Panel b, int strips, int vectors, int depth,
-                                           Panel c, Product product, Prefetcher& ahead) {
+__attribute__((noinline)) void gemm_strips(const Factor& a, Panel b, int strips, int vectors,
+                                           int depth, Panel c, Product product, Prefetcher& ahead) {
   // A lone last vector would leave too few sums to hide the latency of a multiply-add.
   for (; vectors >= Vectors && !(Vectors > 2 && vectors == Vectors + 1); vectors -= Vectors) {
     for (int strip = 0; strip < strips; ++strip) {
@@ -67,32 +67,43 @@ __attribute__((noinline)) void gemm_strips(Factor a, Panel b, int strips, int ve
       gemm_strips<Lane, Rows, Vectors - 1>(a, b, strips, vectors, depth, c, product, ahead);
 }
 
+// A vector of results for each row. Lanes from `count` on repeat the last; users hide them.
 template <int Rows>
-FF_INLINE void micro_dots(Panel a, const float* const (&b)[4], int depth, float scale, Panel c) {
-  Floats sums[Rows][4] = {};
-  for (int step = 0; step < depth; step += kLanes) {
-    unrolled<4>([&](auto column) FF_LAMBDA {
-      const Floats right = load(b[column] + step);
-      unrolled<Rows>([&](auto r) FF_LAMBDA {
-        sums[r][column] = multiply_add(load(a.row(r) + step), right, sums[r][column]);
+FF_INLINE void micro_dots(Panel a, Panel b, int count, int depth, float scale, Panel c,
+                          Prefetcher& ahead, int bytes_ahead) {
+  Floats partial[Rows][kLanes];
+  for (int first = 0; first < kLanes; first += 4) {
+    const float* four[4];
+    unrolled<4>([&](auto i) FF_LAMBDA { four[i] = b.row(lesser(first + i, count - 1)); });
+    ahead.issue(bytes_ahead);
+    Floats sums[Rows][4] = {};
+    for (int step = 0; step < depth; step += kLanes) {
+      unrolled<4>([&](auto i) FF_LAMBDA {
+        const Floats right = load(four[i] + step);
+        unrolled<Rows>([&](auto r) FF_LAMBDA {
+          sums[r][i] = multiply_add(load(a.row(r) + step), right, sums[r][i]);
+        });
       });
-    });
+    }
+    unrolled<4 * Rows>([&](auto i)
+                           FF_LAMBDA { partial[i / 4][first + i % 4] = sums[i / 4][i % 4]; });
   }
-  unrolled<Rows>([&](auto r) FF_LAMBDA { store(c.row(r), lane_sums(sums[r]) * scale); });
+  for (int r = 0; r < Rows; ++r) store(c.row(r), row_sums(partial[r]) * scale);
 }
 
 template <class Lane>
-void tiled_gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Product product,
-                Prefetcher& ahead) {
+FF_INLINE void tiled_gemm(const Factor& a, Panel b, int rows, int width, int depth, Panel c,
+                          Product product, Prefetcher& ahead) {
   const int vectors = ceil_div(width, kLanes);
+  int done = 0;
   const auto run = [&](int height, int strips) FF_LAMBDA {
     if (!strips) return;
+    const Factor left{a.data + done * a.row_stride, a.row_stride, a.depth_stride};
     unrolled<kMicroRows>([&](auto index) FF_LAMBDA {
       if (height == index + 1)
-        gemm_strips<Lane, index + 1>(a, b, strips, vectors, depth, c, product, ahead);
+        gemm_strips<Lane, index + 1>(left, b, strips, vectors, depth, c.from(done), product, ahead);
     });
-    a.data += height * strips * a.row_stride;
-    c = c.from(height * strips);
+    done += height * strips;
   };
   // One or two rows left over would idle the multipliers, so they borrow from the last strip.
   const int strips = rows / kMicroRows, rest = rows % kMicroRows;
@@ -117,7 +128,7 @@ bool multiplies_bf16() {
 #endif
 }
 
-void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Product product,
+void gemm(const Factor& a, Panel b, int rows, int width, int depth, Panel c, Product product,
           Prefetcher& ahead) {
 #ifdef FF_AVX512
   if (product.in_bf16) {
@@ -134,14 +145,14 @@ void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Product pr
 
 void dot_rows(Panel a, Panel b, int rows, int width, int depth, float scale, Panel c,
               Prefetcher& ahead) {
-  for (int first = 0; first < round_up(width, kLanes); first += 4) {
-    // Lanes past the end repeat the last row; whoever uses them hides them.
-    const float* four[4];
-    unrolled<4>([&](auto i) FF_LAMBDA { four[i] = b.row(lesser(first + i, width - 1)); });
-    ahead.issue(4 * depth * sizeof(float));
-    int r = 0;
-    for (; r + 2 <= rows; r += 2) micro_dots<2>(a.from(r), four, depth, scale, c.from(r, first));
-    if (r < rows) micro_dots<1>(a.from(r), four, depth, scale, c.from(r, first));
+  for (int first = 0; first < width; first += kLanes) {
+    for (int r = 0; r < rows; r += kDotRows) {
+      unrolled<kDotRows>([&](auto index) FF_LAMBDA {
+        if (lesser(rows - r, kDotRows) != index + 1) return;
+        micro_dots<index + 1>(a.from(r), b.from(first), width - first, depth, scale,
+                              c.from(r, first), ahead, r ? 0 : 4 * depth * sizeof(float));
+      });
+    }
   }
 }
 

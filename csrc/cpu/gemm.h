@@ -29,7 +29,7 @@ struct Product {
 bool multiplies_bf16();
 
 // c (rows x width) = or += scale * a (rows x depth) * b (depth x width)
-void gemm(Factor a, Panel b, int rows, int width, int depth, Panel c, Product product,
+void gemm(const Factor& a, Panel b, int rows, int width, int depth, Panel c, Product product,
           Prefetcher& ahead);
 
 // c (rows x width) = scale * a (rows x depth) * the transpose of b (width x depth)

@@ -87,12 +87,14 @@ void forward_rows(const LayerNorm call, Share share, const float* weight, const 
     const int64_t last = lesser(first + height, share.end);
     for (int64_t r = first; r < last && call.residual; ++r)
       add_residual<X, Sum>(call, r, {input, r}, buffer);
+    RowMoments unsaved[kMostBatchRows];
+    RowMoments* moments = call.moments ? call.moments + first : unsaved;
     for (int64_t r = first; r < last; ++r)
-      call.moments[r] = moments_of<Sum>({input, r}, width, call.eps);
+      moments[r - first] = moments_of<Sum>({input, r}, width, call.eps);
     for (int64_t r = first; r < last; ++r) {
       const DenseRow<Sum> source(input, r), out(call.out, r);
       const DenseRow<X> ahead(call.x, r + height);
-      const RowMoments m = call.moments[r];
+      const RowMoments m = moments[r - first];
       for_each_vector(0, width, [&](int column, auto count) FF_LAMBDA {
         ahead.prefetch(column);
         const Floats unit =

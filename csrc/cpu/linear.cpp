@@ -65,18 +65,32 @@ class Block {
 
   void run() {
     if (!in_place_ && call_.into == Into::kAdd) pack(out_, rows_, width_, sums_);
-    const bool whole_rows = call_.depth % kLanes == 0 && call_.weight.column_stride == 1;
-    if (call_.rows <= kFewRows && whole_rows && call_.into == Into::kOverwrite) multiply_by_dots();
-    else multiply();
+    if (call_.rows > kFewRows || call_.into == Into::kAdd) multiply();
+    else multiply_few_rows();
     const float one = 1.f;
     if (!in_place_) unpack(sums_, rows_, width_, &one, 0, out_);
   }
 
  private:
-  void multiply_by_dots() {
-    const Panel x = view_or_pack(x_, rows_, call_.depth, make_panel(scratch_, rows_, call_.depth));
-    const Panel weight{weight_.row<float>(0), weight_.row_stride};
-    dot_rows(x, weight, rows_, width_, call_.depth, 1.f, sums_, ahead_);
+  // The weight is read once, so it is read where it lies and in the order in which it lies.
+  void multiply_few_rows() {
+    const int depth = call_.depth;
+    const Panel x = view_or_pack(x_, rows_, depth, make_panel(scratch_, rows_, depth));
+    const Panel spare = make_panel(scratch_, kLanes, by_columns(weight_) ? width_ : depth);
+    if (by_columns(weight_)) {
+      for (int start = 0; start < depth; start += kLanes) {
+        const int count = lesser(kLanes, depth - start);
+        gemm(plain(x.from(0, start)),
+             view_or_pack(flipped(weight_).from(start), count, width_, spare), rows_, width_, count,
+             sums_, {start ? Into::kAdd : Into::kOverwrite}, ahead_);
+      }
+    } else {
+      for (int column = 0; column < width_; column += kLanes) {
+        const int count = lesser(kLanes, width_ - column);
+        dot_rows(x, view_or_pack(weight_.from(column), count, depth, spare), rows_, count, depth,
+                 1.f, sums_.from(0, column), ahead_);
+      }
+    }
     finish(sums_, rows_, 0, width_);
   }
 

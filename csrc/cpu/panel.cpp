@@ -9,7 +9,7 @@ void zero(Panel panel, int64_t rows, int width) {
     std::memset(panel.data, 0, 4 * ((rows - 1) * panel.stride + round_up(width, kLanes)));
 }
 
-void pack(Matrix source, int rows, int width, Panel target) {
+void pack(const Matrix& source, int rows, int width, Panel target) {
   with_element(source.dtype, [&]<class Element>(Element) FF_LAMBDA {
     for (int r = 0; r < rows; ++r) {
       const Row<Element> from(source, r);
@@ -21,7 +21,7 @@ void pack(Matrix source, int rows, int width, Panel target) {
   });
 }
 
-Panel view_or_pack(Matrix source, int rows, int width, Panel spare) {
+Panel view_or_pack(const Matrix& source, int rows, int width, Panel spare) {
   if (source.dtype == DType::kFloat32 && source.column_stride == 1 && width % kLanes == 0)
     return {source.row<float>(0), source.row_stride};
   pack(source, rows, width, spare);
@@ -49,7 +49,8 @@ void transpose(Panel source, int rows, int width, Panel target) {
                     [&](int r) FF_LAMBDA { return source.row(lesser(first + r, rows - 1)); });
 }
 
-void unpack(Panel source, int rows, int width, const float* scales, int scale_step, Matrix target) {
+void unpack(Panel source, int rows, int width, const float* scales, int scale_step,
+            const Matrix& target) {
   with_element(target.dtype, [&]<class Element>(Element) FF_LAMBDA {
     for (int r = 0; r < rows; ++r) {
       const float* from = source.row(r);

@@ -23,13 +23,15 @@ inline Panel make_panel(Scratch& scratch, int64_t rows, int width) {
 }
 
 void zero(Panel panel, int64_t rows, int width);
-void pack(Matrix source, int rows, int width, Panel target);
+// Matrices go by reference: copying one just after its fields were written stalls the processor.
+void pack(const Matrix& source, int rows, int width, Panel target);
 // The source itself if it already is a panel, else a packed copy in `spare`.
-Panel view_or_pack(Matrix source, int rows, int width, Panel spare);
+Panel view_or_pack(const Matrix& source, int rows, int width, Panel spare);
 // target[column][row] = source[row][column]
 void transpose(Panel source, int rows, int width, Panel target);
 // Row r is multiplied by scales[r * scale_step].
-void unpack(Panel source, int rows, int width, const float* scales, int scale_step, Matrix target);
+void unpack(Panel source, int rows, int width, const float* scales, int scale_step,
+            const Matrix& target);
 // target += scale * source
 void add_scaled(Panel source, int64_t rows, int width, float scale, Panel target);
 

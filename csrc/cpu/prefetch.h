@@ -10,7 +10,7 @@ namespace ff {
 class Prefetcher {
  public:
   // This is only a hint, so what does not fit in the queue is dropped.
-  void queue(Matrix matrix, int rows, int width) {
+  FF_INLINE void queue(const Matrix& matrix, int rows, int width) {
     if (!matrix || matrix.column_stride != 1 || rows <= 0 || last_ - first_ == kCapacity) return;
     const int size = size_of(matrix.dtype);
     regions_[last_++ % kCapacity] = {matrix.data, matrix.row_stride * size,

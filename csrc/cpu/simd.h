@@ -46,7 +46,6 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
-using Quad = float __attribute__((vector_size(16)));
 // The vector type that x86 integer intrinsics take.
 using Packed = long long __attribute__((vector_size(4 * kLanes)));
 
@@ -127,6 +126,19 @@ FF_INLINE float lane_max(Floats x) {
   return across_lanes(x, [](Floats a, Floats b) FF_LAMBDA { return maximum(a, b); })[0];
 }
 
+// Lane r of the result is the sum of rows[r], in three instructions a row.
+template <int Count = kLanes>
+FF_INLINE Floats row_sums(const Floats* rows) {
+  if constexpr (Count == 1) {
+    return rows[0];
+  } else {
+    constexpr int kHalf = Count / 2;
+    const Floats a = row_sums<kHalf>(rows), b = row_sums<kHalf>(rows + kHalf);
+    return shuffle(a, b, [](int i) { return i & kHalf ? i + kLanes : i; }) +
+           shuffle(a, b, [](int i) { return (i ^ kHalf) + (i & kHalf ? kLanes : 0); });
+  }
+}
+
 // Transposes the 4 x 4 block in each 128-bit part, which needs no shuffle across parts.
 FF_INLINE void transpose_quads(Floats (&x)[4]) {
   const auto low = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * kLanes; };
@@ -150,15 +162,6 @@ FF_INLINE Floats load_quads(Source source) {
 #else
   return from_lanes<Floats>([&](int lane) FF_LAMBDA { return source(lane / 4)[lane % 4]; });
 #endif
-}
-
-// The lane sums of four vectors.
-FF_INLINE Quad lane_sums(Floats (&x)[4]) {
-  transpose_quads(x);
-  Floats sums = (x[0] + x[1]) + (x[2] + x[3]);
-  if constexpr (kLanes > 8) sums += shuffle(sums, sums, [](int i) { return (i ^ 8) % kLanes; });
-  if constexpr (kLanes > 4) sums += shuffle(sums, sums, [](int i) { return (i ^ 4) % kLanes; });
-  return Quad{sums[0], sums[1], sums[2], sums[3]};
 }
 
 // Tiny probabilities times values make subnormals, which cost some processors 100 cycles each.

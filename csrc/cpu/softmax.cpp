@@ -25,7 +25,6 @@ void for_each_batch(const Call& call, Launch launch, Body body) {
   const int64_t tasks = threads == 1 ? 1 : lesser<int64_t>(total, 4 * threads);
   const int height = clamped(kRowBatchFloats / call.width, 1, kMostBatchRows);
   parallel_for(tasks, threads, [&](int64_t task) {
-    [[maybe_unused]] const FlushSubnormals flush;
     Scratch scratch;
     const Panel panel = make_panel(scratch, height, call.width);
     float* buffer = scratch.take(multiplier_floats(call.width));

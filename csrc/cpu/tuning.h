@@ -12,6 +12,8 @@ constexpr int kMicroVectors = 4;
 #else
 constexpr int kMicroVectors = 2;
 #endif
+// Rows that meet four others in a tile of dot products.
+constexpr int kDotRows = kMicroVectors;
 
 // A tile of scores is kQueryTile x kKeyBlock. A low tile wastes little beside a causal diagonal.
 constexpr int kQueryTile = 48;
@@ -30,13 +32,7 @@ constexpr int kPrefetchBytesPerStep = 12;
 
 // A linear layer's output is cut into blocks of at most this size. A block's part of the weight is
 // packed kLinearDepth deep, to stay in L2, and meets kLinearStrip rows at a time.
-#ifndef TD
-#define TD 128
-#define TS 96
-#define TR 1024
-#define TC 512
-#endif
-constexpr int kLinearRows = TR, kLinearColumns = TC, kLinearDepth = TD, kLinearStrip = TS;
+constexpr int kLinearRows = 1024, kLinearColumns = 512, kLinearDepth = 128, kLinearStrip = 96;
 
 // Below these amounts of work, waking other threads costs more than it saves.
 constexpr int64_t kParallelMultiplies = 1 << 16;

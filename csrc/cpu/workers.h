@@ -8,7 +8,7 @@
 #include <new>
 #include <vector>
 
-#include "common/params.h"
+#include "cpu/simd.h"
 
 namespace ff {
 
@@ -21,10 +21,11 @@ struct Share {
 
 // Runs task(0), ..., task(count - 1) on torch's OpenMP threads. Each starts on its own share, the
 // one that torch's kernels tend to leave in its cache, and then helps the others. So a result
-// must not depend on which thread runs a task.
+// must not depend on which thread runs a task. Subnormal results become zero.
 template <class Task>
 void parallel_for(int64_t count, int threads, Task task) {
   if (threads == 1 || count == 1) {
+    [[maybe_unused]] const FlushSubnormals flush;
     for (int64_t index = 0; index < count; ++index) task(index);
     return;
   }
@@ -35,6 +36,7 @@ void parallel_for(int64_t count, int threads, Task task) {
   std::exception_ptr failure;
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
   for (int thread = 0; thread < threads; ++thread) {
+    [[maybe_unused]] const FlushSubnormals flush;
     try {
       for (int offset = 0; offset < threads; ++offset) {
         const int owner = (thread + offset) % threads;

@@ -19,7 +19,7 @@ _DIFFERENTIABLE = ("q", "k", "v", "mask", "bias", "sinks")
 
 def _empty_rows_like(x: Tensor, width: int) -> Tensor:
     """Keeps heads inside positions where `x` has them so, which makes merging heads a view."""
-    if width == x.shape[-1] and x.stride(-1) == 1:
+    if width == x.shape[-1] and x.stride()[-1] == 1:
         return torch.empty_like(x)
     if x.dim() == 4 and x.stride(1) < x.stride(2):
         batch, heads, length, _ = x.shape
@@ -38,6 +38,12 @@ def _allocate_forward(call: AttentionCall) -> tuple[Tensor, Tensor]:
     return _empty_rows_like(call.q, call.v.shape[-1]), stats
 
 
+def _allocate_lean(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
+    if call.with_lse:
+        return _allocate_forward(call)
+    return _empty_rows_like(call.q, call.v.shape[-1]), None
+
+
 def _allocate_backward(
     call: AttentionCall,
     out: Tensor,
@@ -47,8 +53,8 @@ def _allocate_backward(
     bias_gradient: bool,
 ) -> tuple[Tensor | None, ...]:
     d_bias = stats.new_zeros(call.bias.shape) if bias_gradient and call.bias is not None else None
-    d_q, d_k, d_v = (_empty_rows_like(x, x.shape[-1]) for x in call[:3])
-    return d_q, d_k, d_v, d_bias, stats.new_empty(_row_shape(call))
+    d_q, d_k, d_v = [_empty_rows_like(x, x.shape[-1]) for x in call[:3]]
+    return d_q, d_k, d_v, d_bias, stats.new_empty(*_row_shape(call))
 
 
 _FORWARD = Kernel(
@@ -101,4 +107,4 @@ def _through_reference(
     return tuple(gradients.get(name) for name in wanted)
 
 
-ATTENTION = Differentiable(_FORWARD, len(_DIFFERENTIABLE), _remember, _gradients)
+ATTENTION = Differentiable(_FORWARD, len(_DIFFERENTIABLE), _remember, _gradients, _allocate_lean)

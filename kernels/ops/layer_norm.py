@@ -11,12 +11,16 @@ from fusedformer.kernels.dropout import apply_dropout
 from fusedformer.kernels.ops.registry import Differentiable, Kernel, needs_plain_backward
 
 
-def _allocate_forward(call: LayerNormCall) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The output, the sum, and each row's mean in two parts and its inverse deviation."""
+def _allocate_lean(call: LayerNormCall) -> tuple[Tensor, Tensor | None, None]:
     like = call.x if call.residual is None else call.residual
     out = torch.empty_like(like, memory_format=torch.contiguous_format)
-    moments = out.new_empty(out.numel() // out.shape[-1], 3, dtype=torch.float32)
-    return out, torch.empty_like(out) if call.keep_sum else None, moments
+    return out, torch.empty_like(out) if call.keep_sum else None, None
+
+
+def _allocate_forward(call: LayerNormCall) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The output, the sum, and each row's mean in two parts and its inverse deviation."""
+    out, total, _ = _allocate_lean(call)
+    return out, total, out.new_empty(out.numel() // out.shape[-1], 3, dtype=torch.float32)
 
 
 def _allocate_backward(call: LayerNormBackwardCall) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -26,7 +30,7 @@ def _allocate_backward(call: LayerNormBackwardCall) -> tuple[Tensor, Tensor | No
     if call.d_x_dtype >= 0:
         d_x = torch.empty_like(d_sum, dtype=KERNEL_DTYPES[call.d_x_dtype])
     if call.parameter_gradients:
-        d_parameters = call.moments.new_empty((2, d_sum.shape[-1]))
+        d_parameters = call.moments.new_empty(2, d_sum.shape[-1])
     return d_sum, d_x, d_parameters
 
 
@@ -65,8 +69,12 @@ def _gradients(ctx: Any, d_out: Tensor | None, d_sum_out: Tensor | None, _: Tens
         )  # fmt: skip
         d_sum, d_x, d_parameters = _BACKWARD(ctx.backend, call)
         d_weight, d_bias = (None, None) if d_parameters is None else d_parameters.unbind()
-    found = (d_sum if d_x is None else d_x, d_sum, d_weight, d_bias)
-    return tuple(gradient if want else None for gradient, want in zip(found, wanted, strict=True))
+    return (
+        (d_sum if d_x is None else d_x) if wanted[0] else None,
+        d_sum if wanted[1] else None,
+        d_weight if wanted[2] else None,
+        d_bias if wanted[3] else None,
+    )
 
 
 def _through_reference(total: Tensor, weight: Tensor | None, eps: float, d_out: Tensor) -> tuple:
@@ -79,4 +87,4 @@ def _through_reference(total: Tensor, weight: Tensor | None, eps: float, d_out: 
     return torch.func.vjp(forward, total, weight, bias)[1](d_out)
 
 
-LAYER_NORM = Differentiable(_FORWARD, 4, _remember, _gradients)
+LAYER_NORM = Differentiable(_FORWARD, 4, _remember, _gradients, _allocate_lean)

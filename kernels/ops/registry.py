@@ -1,6 +1,7 @@
 """Registers a kernel as a `torch.library` op, with a shortcut for plain eager calls."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,33 +19,28 @@ _SCHEMA_TYPES = {
     float: "float",
     bool: "bool",
 }
-_PLAIN_SCALARS = frozenset({type(None), int, float, bool})
 
 
-def _needs_dispatcher(arguments: tuple) -> bool:
+def _watched(tensors: tuple) -> bool:
     """Whether anything could be watching. If not, the dispatcher only costs time."""
-    if torch.compiler.is_compiling():
-        return True
-    for argument in arguments:
-        kind = type(argument)
+    for tensor in tensors:
         # The dispatcher also resolves lazy negation, of which a bare pointer knows nothing.
-        if kind not in _PLAIN_SCALARS and (kind not in PLAIN_TENSORS or argument.is_neg()):
+        if tensor is not None and (type(tensor) not in PLAIN_TENSORS or tensor.is_neg()):
             return True
     return (
         torch._C._len_torch_dispatch_stack() > 0
         or profiler._is_profiler_enabled
         or torch._C._is_tracing()
-        or arguments[0].is_meta
+        or tensors[0].is_meta
     )
 
 
 def needs_plain_backward(*gradients: Tensor | None) -> bool:
     """Whether this backward pass is itself differentiated or batched, which kernels cannot be."""
-    return (
-        torch.is_grad_enabled()
-        or under_transform()
-        or any(g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in gradients)
-    )
+    for gradient in gradients:
+        if gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient):
+            return True
+    return torch.is_grad_enabled() or under_transform()
 
 
 class Kernel:
@@ -71,18 +67,20 @@ class Kernel:
         parameters = ", ".join(filter(None, [*fields, extras, "str backend"]))
         _LIBRARY.define(f"{name}({parameters}) -> {returns}", tags=[torch.Tag.pt2_compliant_tag])
         self.op = getattr(torch.ops.fusedformer, name).default
+        places = [i for i, item in enumerate(parameters.split(", ")) if item.startswith("Tensor")]
+        self._tensors = itemgetter(*places)
         _LIBRARY.impl(name, self._run_flat, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, self._allocate_flat, lib=_LIBRARY)
 
     def __call__(self, backend: str, call: Any, *extras: Any) -> Any:
-        if _needs_dispatcher(call + extras):
+        if torch.compiler.is_compiling() or _watched(self._tensors(call + extras)):
             return self.op(*call, *extras, backend)
-        return self._run(backend, call, *extras)
+        return self._run(backend, call, extras)
 
-    def _run(self, backend: str, call: Any, *extras: Any) -> Any:
+    def _run(self, backend: str, call: Any, extras: tuple = (), allocate: Any = None) -> Any:
         if self._check is not None:
             self._check(call)
-        outputs = self._allocate(call, *extras)
+        outputs = (allocate or self._allocate)(call, *extras)
         buffers = outputs if type(outputs) is tuple else (outputs,)
         getattr(BACKENDS[backend], self._name)(call, *extras, *buffers)
         return outputs
@@ -91,7 +89,8 @@ class Kernel:
         return self._call_type(*arguments[: self._fields]), *arguments[self._fields : -1]
 
     def _run_flat(self, *arguments: Any) -> Any:
-        return self._run(arguments[-1], *self._unflatten(arguments))
+        call, *extras = self._unflatten(arguments)
+        return self._run(arguments[-1], call, tuple(extras))
 
     def _allocate_flat(self, *arguments: Any) -> Any:
         return self._allocate(*self._unflatten(arguments))
@@ -102,14 +101,17 @@ class Differentiable:
 
     `remember(ctx, call, outputs)` saves what `gradients(ctx, *output_gradients)` needs. That
     returns the gradients of the call's first `inputs` fields, and gets None for unused outputs.
+    `allocate_lean(call)` makes the outputs with None for what only a backward pass would read,
+    which the CPU kernels can do without.
     """
 
     def __init__(
         self,
         kernel: Kernel,
         inputs: int,
-        remember: Callable[[Any, Any, tuple], None],
+        remember: Callable[[Any, Any, Any], None],
         gradients: Callable[..., tuple],
+        allocate_lean: Callable[[Any], tuple] | None = None,
     ) -> None:
         def set_up(ctx: Any, call: Any, outputs: tuple, backend: str) -> None:
             ctx.set_materialize_grads(False)
@@ -117,7 +119,7 @@ class Differentiable:
             remember(ctx, call, outputs)
 
         def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple:
-            unused = all(gradient is None for gradient in output_gradients)
+            unused = output_gradients[0] is None and all(g is None for g in output_gradients)
             found = () if unused else gradients(ctx, *output_gradients)
             return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
@@ -138,11 +140,16 @@ class Differentiable:
         # The Python `apply` around this one only prepares for torch.func, which never gets here.
         self._apply = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
         self.op, self._kernel, self._inputs = kernel.op, kernel, inputs
+        self._allocate_lean = allocate_lean
 
     def __call__(self, backend: str, call: Any) -> Any:
-        if _needs_dispatcher(call):
+        if torch.compiler.is_compiling() or _watched(self._kernel._tensors(call)):
             return self.op(*call, backend)
-        inputs = call[: self._inputs]
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-            return self._apply(*inputs, call, backend)
-        return self._kernel._run(backend, call)
+        if torch.is_grad_enabled():
+            inputs = call[: self._inputs]
+            for tensor in inputs:
+                if tensor is not None and tensor.requires_grad:
+                    return self._apply(*inputs, call, backend)
+        return self._kernel._run(
+            backend, call, (), self._allocate_lean if backend == "cpu" else None
+        )
