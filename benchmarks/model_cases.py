@@ -148,6 +148,7 @@ def _beam_search(preset: str, sentences: int, session: Session) -> Race:
     runners: dict[str, Callable[[], Work]] = {
         OURS: lambda: ours,
         "CTranslate2": partial(theirs, in_ctranslate2),
+        "CTranslate2, a batch a thread": partial(theirs, partial(in_ctranslate2, split=True)),
         "transformers": partial(theirs, in_transformers),
     }
     return Race(

@@ -16,7 +16,7 @@ _METHOD = """\
 - Everything that a caller waits for is counted, mask preparation included. The allocator keeps its
   pages, for every contender. Rows run forward and backward unless their shape says forward.
 - The rate counts useful work only: hidden scores are left out. The percentage is of the machine's
-  ceiling, timed in the same rounds: torch's large matrix product, or a copy of as many bytes.
+  ceiling, timed in the same rounds: the best large matrix product, or a copy of as many bytes.
 - Peak memory and error are given for fusedformer and then for the peer. On the CPU, peak memory is
   the rise in resident size during one call; fusedformer also keeps up to 2 MiB a thread.
 - A kernel's result is checked against float64 before it is timed. The error is the largest in the
@@ -34,10 +34,10 @@ _SECTIONS = {
     "layer_norm": ("Layer norm", "Rows x width, with a weight and a bias."),
     "model": (
         "The Transformer",
-        "Against the same weights in torch.nn's layers, with a vocabulary of 10,000. Training is a "
-        "whole step on a batch sorted by length, as suits padding. Translating is greedy; "
-        "`nn.Transformer` has no cache, so it recomputes each prefix. The last row is "
-        "`linear_cross_entropy` alone.",
+        "Against the same weights in other programs, with a vocabulary of 10,000. Training is a "
+        "whole step on a batch sorted by length, as suits padding. Each translation has 15 tokens, "
+        "and its error is the share that differ; `nn.Transformer` has no cache, so it recomputes "
+        "each prefix. The last row is `linear_cross_entropy` alone.",
     ),
     "drop_in": (
         "Drop-ins",

@@ -115,20 +115,24 @@ def _ctranslate2_spec(model: Transformer) -> Any:
     return spec
 
 
-def in_ctranslate2(model: Transformer) -> Searcher:
+def in_ctranslate2(model: Transformer, split: bool = False) -> Searcher:
+    """With `split`, each thread takes its own share of the sentences."""
     import ctranslate2
 
+    threads = torch.get_num_threads()
+    workers = threads if split else 1
     with tempfile.TemporaryDirectory() as folder:
         _ctranslate2_spec(model).save(folder)
         translator = ctranslate2.Translator(
             folder, model.embedding.device.type,
-            compute_type="float32", intra_threads=torch.get_num_threads(),
+            compute_type="float32", inter_threads=workers, intra_threads=threads // workers,
         )  # fmt: skip
 
     def search(sources: list[list[int]], beam: int, fewest: int, most: int) -> list[list[int]]:
         found = translator.translate_batch(
             [list(map(str, tokens)) for tokens in sources], beam_size=beam, disable_unk=True,
             min_decoding_length=fewest, max_decoding_length=most, suppress_sequences=[[str(BEGIN)]],
+            max_batch_size=-(-len(sources) // workers),
         )  # fmt: skip
         return [list(map(int, result.hypotheses[0])) for result in found]
 

@@ -14,6 +14,9 @@ from fusedformer.kernels.checks import MAX_LENGTH, ArgumentError
 
 REFERENCE = "reference"
 MAX_HEAD_SIZE = 512
+# A smaller product cannot win back the cost of the call. Below _FEW_ROWS, reading the weight takes
+# about as long as that many rows would.
+_FEWEST_MULTIPLIES, _FEW_ROWS = 1 << 21, 16
 PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
@@ -116,9 +119,12 @@ def _leaves_product_to_torch(x: torch.Tensor, weight: torch.Tensor) -> str | Non
         return "an input is sparse"
     if not (0 < x.numel() <= MAX_LENGTH and 0 < weight.numel() <= MAX_LENGTH):
         return f"an input is empty, or has more than {MAX_LENGTH} elements"
-    if forced is None:
-        return None if CPU.outruns_blas else "it is known to beat torch's only on AMD processors"
-    return None if forced == "cpu" else f'use_backend("{forced}") is in force'
+    if forced is not None:
+        return None if forced == "cpu" else f'use_backend("{forced}") is in force'
+    rows = x.numel() // x.shape[-1]
+    if rows == 1 or max(rows, _FEW_ROWS) * weight.numel() < _FEWEST_MULTIPLIES:
+        return "torch is faster for one row, and for small products"
+    return None if CPU.outruns_blas else "it is known to beat torch's only on AMD processors"
 
 
 def _explain_call(call: ForwardCall, empty: bool, forced: str | None) -> Explanation:

@@ -31,10 +31,7 @@ def test_it_loads_without_a_cuda_runtime():
 def test_registers_do_not_spill():
     usage = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", dump("-res-usage"))
     assert len(usage) == 2 * 36
-    for name, stack in usage:
-        # Holding 256 keys in one block caps this kernel at 128 registers, and a few words spill.
-        capped = re.search(r"attention_backward_kernel\w+Li64E", name)
-        assert int(stack) <= (16 if capped else 0), name
+    assert [name for name, stack in usage if int(stack)] == []
 
 
 def test_kernels_use_tensor_cores_async_copies_and_wide_accesses():

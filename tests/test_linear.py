@@ -1,6 +1,9 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
+from backends import OTHER_WIDTH
 from helpers import leaf
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,9 +11,10 @@ from torch import nn
 
 import fusedformer as ff
 from fusedformer.benchmarks.accuracy import differentiate, judge
+from fusedformer.kernels.backends import CPU
 
 on_cpu_kernels = pytest.mark.parametrize(
-    "kernel_backend", ["cpu", "cpu-baseline", "cpu-16-lanes"], indirect=True
+    "kernel_backend", ["cpu", "cpu-baseline", OTHER_WIDTH], indirect=True
 )
 LAYOUTS = {
     "rows": lambda x: x,
@@ -120,6 +124,21 @@ def test_autocast_and_errors_are_those_of_torch():
             ff.linear(leaf(2, 4), leaf(3, 5))
         with pytest.raises(RuntimeError, match="dtype"):
             ff.linear(leaf(2, 4), leaf(3, 4, dtype=torch.float64))
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "amd", "backend"),
+    [
+        (4, 512, True, "cpu"),
+        (4, 512, False, "reference"),
+        (1, 512, True, "reference"),
+        (4, 64, True, "reference"),
+        (1000, 64, True, "cpu"),
+    ],
+)
+def test_the_kernel_is_chosen_only_where_it_wins(rows, width, amd, backend):
+    with mock.patch.dict(vars(CPU), outruns_blas=amd):
+        assert ff.explain(ff.linear, leaf(rows, width), leaf(width, width)).backend == backend
 
 
 def test_existing_models_reach_the_kernel():

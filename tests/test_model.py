@@ -11,9 +11,9 @@ from fusedformer.transformer import Packed, Transformer, TransformerConfig
 from fusedformer.transformer.cache import CachedDecoder
 from fusedformer.transformer.config import Recipe
 from fusedformer.transformer.errors import InputError
-from fusedformer.transformer.layers import sinusoids
+from fusedformer.transformer.layers import dropout, sinusoids
 from fusedformer.transformer.search import Search, _largest, beam_search
-from fusedformer.transformer.tokenizer import BEGIN, END
+from fusedformer.transformer.tokenizer import BEGIN, END, UNKNOWN
 from fusedformer.transformer.training import learning_rate
 
 VARIATIONS = [{}, {"norm": "pre"}, {"positions": "learned"}, {"heads": 3, "d_k": 5, "d_v": 12}]
@@ -85,6 +85,36 @@ def test_attention_weights_come_with_the_same_logits(changes):
     torch.testing.assert_close(weights.cross[1].sum(-1)[:, 0], target.exists().float())
     assert not weights.cross[0][1, :, :, 2:].any()
     assert not weights.decoder[0].triu(1).any()
+
+
+@pytest.mark.parametrize("p", [0.0, 0.1, 0.9])
+def test_embedding_dropout_has_its_rate_and_gain(p):
+    out = dropout(torch.ones(333, 301), p)
+    assert (out == 0).float().mean() == pytest.approx(p, abs=0.005)
+    assert out[out != 0].unique() == pytest.approx(1 / (1 - p))
+
+
+def test_word_dropout_swaps_in_the_unknown_token_only_in_training():
+    model = Transformer(TransformerConfig.preset("tiny", dropout=0.0, word_dropout=0.25))
+    tokens, positions = torch.full((8000,), 7), torch.zeros(8000, dtype=torch.int64)
+    seen = model.embed(tokens, positions, 1)
+    own, unknown = (model.eval().embed(x, positions, 1) for x in (tokens, tokens * 0 + UNKNOWN))
+    swapped = (seen != own).any(1)
+    assert swapped.float().mean() == pytest.approx(0.25, abs=0.02)
+    assert torch.equal(seen[swapped], unknown[swapped])
+
+
+def test_two_passes_that_agree_pay_nothing_for_consistency():
+    model = Transformer(TransformerConfig.preset("tiny", vocab_size=50))
+    source, labels = Packed.of([[5, 6, 7, END], [8, END]]), Packed.of([[9, END], [10, 11, END]])
+
+    def loss(consistency):
+        torch.manual_seed(0)
+        return model.loss(source, labels.shifted(BEGIN), labels.tokens, 0.1, consistency)
+
+    assert loss(2.0) > loss(1.0)
+    model.eval()
+    torch.testing.assert_close(loss(2.0), loss(0.0))
 
 
 def test_the_papers_sizes_and_formulas():

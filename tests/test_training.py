@@ -52,15 +52,29 @@ def log_of(folder):
     ]
 
 
-def test_stopping_and_resuming_changes_nothing(text, tmp_path):
-    train(text, tmp_path / "whole", max_steps=21, **SMALL)
+@pytest.mark.parametrize(
+    "extras", [{}, {"consistency": 1.0, "word_dropout": 0.1, "weight_decay": 0.05}], ids=len
+)
+def test_stopping_and_resuming_changes_nothing(text, tmp_path, extras):
+    train(text, tmp_path / "whole", max_steps=21, **SMALL, **extras)
     for steps in (0, 0, 7, 18, 21, 21, 5):
-        train(text, tmp_path / "parts", resume=True, max_steps=steps, **SMALL)
+        train(text, tmp_path / "parts", resume=True, max_steps=steps, **SMALL, **extras)
     assert_identical(tmp_path / "whole", tmp_path / "parts")
     log = log_of(tmp_path / "parts")
     assert [record["step"] for record in log] == [3, 6, 7, 9, 12, 15, 18, 21]
     assert log[-1] == log_of(tmp_path / "whole")[-1]
     assert log[-1]["loss"] < log[0]["loss"]
+
+
+def test_weight_decay_shrinks_only_the_matrices(text, tmp_path):
+    settings = SMALL | {"warmup_steps": 1, "learning_rate": 0.01, "average": 1}
+    found = {}
+    for name, steps, decay in (("start", 0, 0.0), ("plain", 1, 0.0), ("decayed", 1, 0.5)):
+        train(text, tmp_path / name, max_steps=steps, weight_decay=decay, **settings)
+        found[name] = state_of(tmp_path / name)[1]
+    for name, start in found["start"].items():
+        lost = 0.01 * 0.5 * start * (start.dim() == 2)
+        torch.testing.assert_close(found["decayed"][name], found["plain"][name] - lost)
 
 
 class Crash(BaseException):

@@ -101,40 +101,70 @@ struct Block {
     }
   }
 
+  FF_DEVICE void add_to_bias(Step step, const Sums& d_logits, uint32_t visible) const {
+    const int query = step.first_query + Sums::column(0);
+    const int key = step.first_key + warp_id() * kWarpRows + Sums::row(0);
+    const Matrix corner = gradients.d_bias.matrix(sequence.batch, step.head).from(query, key);
+    FF_UNROLL
+    for (int e = 0; e < 8; ++e)
+      if (visible >> e & 1)
+        atomicAdd(element<float>(corner, Sums::column_step(e), Sums::row_step(e)), d_logits[e]);
+  }
+
   // Adds to this warp's d_k and d_v, and leaves its scores' gradients in shared memory.
   FF_DEVICE void differentiate(Step step, Sums (&d_k)[Size / 16], Sums (&d_v)[Size / 16]) const {
     const int row = warp_id() * kWarpRows;
-    Sums addends;
-    const bool live = find_visible<true>(call, sequence, step.head, step.first_query,
-                                         step.first_key + row, addends);
+    Sums weights;
+    const Cover cover = find_visible<true>(call, sequence, step.head, step.first_query,
+                                           step.first_key + row, weights);
+    const bool live = cover != Cover::kEmpty;
     if (lane_id() == 0) shared.live()[warp_id()] = live;
-    // The first warp of the first tile writes the deltas, so it cannot leave yet.
-    if (!live && step.first_key + row > 0) return;
     float deltas[4];
-    find_deltas(step, deltas);
-    if (!live) return;
+    if (!live) {
+      if (step.first_key + row == 0) find_deltas(step, deltas);  // this warp writes them out
+      return;
+    }
 
-    Sums weights = row_products<T>(shared.k().from(row), shared.q(step.stage));
-    Sums d_scores = row_products<T>(shared.v().from(row), shared.d_out(step.stage));
-    const Matrix d_bias = gradients.d_bias.matrix(sequence.batch, step.head);
+    const auto products = [&] {
+      return row_products<T>(shared.k().from(row), shared.q(step.stage));
+    };
+    make_logits(call, cover, products(), weights);
+    uint32_t kept = ~0u, visible = 0;
+    if (gradients.d_bias) {
+      FF_UNROLL
+      for (int e = 0; e < 8; ++e) visible |= uint32_t(weights[e] != kHidden) << e;
+    }
+    if (call.dropout) {
+      FF_UNROLL
+      for (int e = 0; e < 8; ++e) kept ^= uint32_t(!is_kept(step, e)) << e;
+    }
     const float* stats = shared.stats();
+    Sums survivors;
     FF_UNROLL
     for (int e = 0; e < 8; ++e) {
-      float slope;
-      const float logit = make_logit(call, weights[e], addends[e], slope);
-      const float probability =
-          __expf(logit - stats[Sums::column(e)]) * stats[kWarpRows + Sums::column(e)];
-      const bool kept = !call.dropout || is_kept(step, e);
-      const float d_logit =
-          probability * ((kept ? d_scores[e] * call.dropout.gain : 0.f) - deltas[slot(e)]);
-      if (d_bias && addends[e] != kHidden)
-        atomicAdd(element<float>(d_bias, step.first_query + Sums::column(e),
-                                 step.first_key + row + Sums::row(e)),
-                  d_logit);
-      weights[e] = kept ? probability : 0.f;
-      d_scores[e] = d_logit * slope;
+      weights[e] =
+          fast_exp(weights[e] - stats[Sums::column(e)]) * stats[kWarpRows + Sums::column(e)];
+      survivors[e] = kept >> e & 1 ? weights[e] : 0.f;
     }
-    add_weighted_rows<T>(d_v, weights.narrowed<T>(), shared.d_out(step.stage));
+    add_weighted_rows<T>(d_v, survivors.narrowed<T>(), shared.d_out(step.stage));
+
+    Sums d_scores = row_products<T>(shared.v().from(row), shared.d_out(step.stage));
+    find_deltas(step, deltas);
+    FF_UNROLL
+    for (int e = 0; e < 8; ++e) {
+      const float d_weight = kept >> e & 1 ? d_scores[e] * call.dropout.gain : 0.f;
+      d_scores[e] = weights[e] * (d_weight - deltas[slot(e)]);
+    }
+    if (gradients.d_bias) add_to_bias(step, d_scores, visible);
+    if (call.softcap != 0.f) {
+      // Multiplying again spares every other call the registers that these would wait in.
+      const Sums again = products();
+      FF_UNROLL
+      for (int e = 0; e < 8; ++e) {
+        const float share = squashed(call, again[e]);
+        d_scores[e] *= 1.f - share * share;
+      }
+    }
     const Fragment narrow = d_scores.narrowed<T>();
     add_weighted_rows<T>(d_k, narrow, shared.q(step.stage));
     shared.d_scores().from(row).put(0, narrow);
@@ -144,12 +174,23 @@ struct Block {
   FF_DEVICE void write_query_gradient(Step step) const {
     const Matrix target = sequence.query_rows(gradients.d_q, step.head).from(step.first_query);
     const int warps = blockDim.x / 32;
+    const bool in_pairs = target.dtype == T && !step.first_key && in_chunks(target, call.dim);
     for (int block = warp_id(); 16 * block < call.dim; block += warps) {
       Sums d_q;
       for (int warp = 0; warp < warps; ++warp) {
         if (!shared.live()[warp]) continue;
         add_product<T>(d_q, shared.d_scores().from(warp * kWarpRows).transposed_fragment(0),
                        shared.k().from(warp * kWarpRows).transposed_fragment(block));
+      }
+      if (in_pairs) {
+        FF_UNROLL
+        for (int e = 0; e < 8; e += 2) {
+          const int row = Sums::row(e), column = 16 * block + Sums::column(e);
+          if (step.first_query + row < sequence.queries && column < call.dim)
+            *reinterpret_cast<uint32_t*>(in_global(target.row<uint16_t>(row) + column)) =
+                pack_pair<T>(d_q[e] * call.scale, d_q[e + 1] * call.scale);
+        }
+        continue;
       }
       FF_UNROLL
       for (int e = 0; e < 8; ++e) {
@@ -177,22 +218,21 @@ struct Block {
     const Span queries =
         first_key ? sequence.queries_of_any({first_key, first_key + lesser(keys, shared.keys)})
                   : Span{0, sequence.queries};
-    const int tiles = queries.empty() ? 0 : ceil_div(queries.size(), kWarpRows);
-    const auto step_at = [&](int index) {
-      return Step{kv_head * group + index / tiles, queries.begin + index % tiles * kWarpRows,
-                  first_key, index % 2};
+    const int end_head = (kv_head + 1) * group;
+    const auto after = [&](Step step) {
+      const bool more = step.first_query + kWarpRows < queries.end;
+      return Step{step.head + !more, more ? step.first_query + kWarpRows : queries.begin, first_key,
+                  step.stage ^ 1};
     };
-    const auto fetch_step = [&](int index) {
-      if (index < group * tiles)
-        fetch_queries(step_at(index).head, step_at(index).first_query, index % 2);
+    const auto fetch_step = [&](Step step) {
+      if (step.head < end_head) fetch_queries(step.head, step.first_query, step.stage);
       commit_copies();
     };
 
     Sums d_k[Size / 16], d_v[Size / 16];
-    fetch_step(0);
-    for (int index = 0; index < group * tiles; ++index) {
-      const Step step = step_at(index);
-      fetch_step(index + 1);
+    Step step{queries.empty() ? end_head : kv_head * group, queries.begin, first_key, 0};
+    for (fetch_step(step); step.head < end_head; step = after(step)) {
+      fetch_step(after(step));
       load_stats(step);
       if (call.dropout) draw_dropout(step);
       await_copies<1>();
@@ -222,9 +262,11 @@ struct Block {
   }
 };
 
+// `Block` refers to the parameters, which without __grid_constant__ costs registers.
 template <DType T, int Size>
 __global__ void __launch_bounds__(2 * backward_keys(Size))
-    attention_backward_kernel(const Attention call, const AttentionGradients gradients,
+    attention_backward_kernel(const __grid_constant__ Attention call,
+                              const __grid_constant__ AttentionGradients gradients,
                               const int tile_blocks) {
   const int problem = blockIdx.x / tile_blocks, keys = blockDim.x / 32 * kWarpRows;
   const Block<T, Size> block{

@@ -39,23 +39,21 @@ struct Running {
   FF_DEVICE void step(const Attention& call, const Sequence& sequence, int head, int first_query,
                       int first_key, Tile<Size> q, Tile<Size> k, Tile<Size> v) {
     Sums logits[2];
-    bool visible[2];
+    Cover cover[2];
     FF_UNROLL
     for (int part = 0; part < 2; ++part)
-      visible[part] = find_visible<false>(call, sequence, head, first_query, first_key + 16 * part,
-                                          logits[part]);
-    if (!visible[0] && !visible[1]) return;
+      cover[part] = find_visible<false>(call, sequence, head, first_query, first_key + 16 * part,
+                                        logits[part]);
+    if (cover[0] == Cover::kEmpty && cover[1] == Cover::kEmpty) return;
 
-    float joint[2] = {maxima[0], maxima[1]}, slope;
+    float joint[2] = {maxima[0], maxima[1]};
     FF_UNROLL
     for (int part = 0; part < 2; ++part) {
-      if (!visible[part]) continue;
-      const Sums products = row_products<T>(q, k.from(16 * part));
+      if (cover[part] == Cover::kEmpty) continue;
+      make_logits(call, cover[part], row_products<T>(q, k.from(16 * part)), logits[part]);
       FF_UNROLL
-      for (int e = 0; e < 8; ++e) {
-        logits[part][e] = make_logit(call, products[e], logits[part][e], slope);
+      for (int e = 0; e < 8; ++e)
         joint[Sums::half(e)] = fmaxf(joint[Sums::half(e)], logits[part][e]);
-      }
     }
     float shifts[2], factors[2];
     uint32_t kept[2] = {~0u, ~0u};
@@ -63,7 +61,7 @@ struct Running {
     for (int half = 0; half < 2; ++half) {
       joint[half] = quad_max(joint[half]);
       shifts[half] = shift_for(joint[half]);
-      factors[half] = __expf(maxima[half] - shifts[half]);
+      factors[half] = fast_exp(maxima[half] - shifts[half]);
       maxima[half] = joint[half];
       sums[half] *= factors[half];
       const int64_t id = sequence.row_id(call, head, first_query + Sums::row(2 * half));
@@ -72,13 +70,17 @@ struct Running {
     scale_values(factors);
     FF_UNROLL
     for (int part = 0; part < 2; ++part) {
-      if (!visible[part]) continue;
+      if (cover[part] == Cover::kEmpty) continue;
       Sums weights;
       FF_UNROLL
       for (int e = 0; e < 8; ++e) {
-        const float weight = __expf(logits[part][e] - shifts[Sums::half(e)]);
-        sums[Sums::half(e)] += weight;
-        weights[e] = kept[Sums::half(e)] >> (4 * part + e / 4 * 2 + e % 2) & 1 ? weight : 0.f;
+        weights[e] = fast_exp(logits[part][e] - shifts[Sums::half(e)]);
+        sums[Sums::half(e)] += weights[e];
+      }
+      if (call.dropout) {
+        FF_UNROLL
+        for (int e = 0; e < 8; ++e)
+          if (!(kept[Sums::half(e)] >> (4 * part + e / 4 * 2 + e % 2) & 1)) weights[e] = 0.f;
       }
       add_weighted_rows<T>(values, weights.narrowed<T>(), v.from(16 * part));
     }
@@ -92,8 +94,8 @@ struct Running {
     FF_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float shift = shift_for(fmaxf(maxima[half], sink)),
-                  factor = __expf(maxima[half] - shift);
-      const float sum = quad_sum(sums[half]) * factor + __expf(sink - shift),
+                  factor = fast_exp(maxima[half] - shift);
+      const float sum = quad_sum(sums[half]) * factor + fast_exp(sink - shift),
                   inverse = inverse_or_zero(sum);
       factors[half] = factor * inverse * call.dropout.gain;
       const int query = first_query + Sums::row(2 * half);

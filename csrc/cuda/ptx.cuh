@@ -77,6 +77,13 @@ __device__ __forceinline__ void multiply_accumulate(float (&c)[4], const uint32_
 #undef FF_MMA
 }
 
+// Flushes subnormal results to zero. To keep them, `__expf` spends three more instructions.
+__device__ __forceinline__ float fast_exp(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+  return power;
+}
+
 // Rounds to nearest even. PTX takes the high half first.
 template <DType T>
 __device__ __forceinline__ uint32_t pack_pair(float first, float second) {

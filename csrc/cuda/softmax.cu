@@ -53,7 +53,8 @@ __global__ void __launch_bounds__(kMostRowThreads, 1)
   const float shift = shift_for(plan.max(largest));
   const auto exponentiate = [&](int first) {
     if (!Resident) read_logits(first);
-    plan.for_each_held(first, [&](int run, int i, int) { x[run][i] = __expf(x[run][i] - shift); });
+    plan.for_each_held(first,
+                       [&](int run, int i, int) { x[run][i] = fast_exp(x[run][i] - shift); });
   };
   plan.for_each_segment<Resident>([&](int first) {
     exponentiate(first);

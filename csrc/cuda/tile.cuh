@@ -20,8 +20,10 @@ struct Sums {
   FF_DEVICE float& operator[](int e) { return x[e / 4][e % 4]; }
   FF_DEVICE float operator[](int e) const { return x[e / 4][e % 4]; }
   static FF_DEVICE int half(int e) { return e / 2 % 2; }
-  static FF_DEVICE int row(int e) { return lane_id() / 4 + 8 * half(e); }
-  static FF_DEVICE int column(int e) { return 8 * (e / 4) + 2 * (lane_id() % 4) + e % 2; }
+  static FF_DEVICE int row_step(int e) { return 8 * half(e); }
+  static FF_DEVICE int column_step(int e) { return 8 * (e / 4) + e % 2; }
+  static FF_DEVICE int row(int e) { return lane_id() / 4 + row_step(e); }
+  static FF_DEVICE int column(int e) { return 2 * (lane_id() % 4) + column_step(e); }
 
   // Sums have the layout of a left operand, so they feed the next product from registers.
   template <DType T>
@@ -38,6 +40,12 @@ template <DType T>
 FF_DEVICE void add_product(Sums& sums, const Fragment& a, const Fragment& b) {
   multiply_accumulate<T>(sums.x[0], a.x, b.x[0], b.x[2]);
   multiply_accumulate<T>(sums.x[1], a.x, b.x[1], b.x[3]);
+}
+
+// Whether the rows of a matrix of 16-bit elements can move 16 bytes at a time.
+FF_DEVICE bool in_chunks(const Matrix& matrix, int width) {
+  return matrix.column_stride == 1 && width % 8 == 0 && matrix.row_stride % 8 == 0 &&
+         aligned(matrix.data, 16);
 }
 
 // A row's 16-byte chunks are permuted so that one chunk of eight successive rows covers all banks.
@@ -109,12 +117,6 @@ struct Tile {
       for (int c = column; c < lesser(column + 8, width); ++c)
         *element<uint16_t>(target, row, c) = *reinterpret_cast<uint16_t*>(at(row, c));
     }
-  }
-
- private:
-  static FF_DEVICE bool in_chunks(const Matrix& matrix, int width) {
-    return matrix.column_stride == 1 && width % 8 == 0 && matrix.row_stride % 8 == 0 &&
-           aligned(matrix.data, 16);
   }
 };
 

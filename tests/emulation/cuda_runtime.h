@@ -12,6 +12,7 @@
 #include <map>
 
 #define __device__
+#define __grid_constant__
 #define __global__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
@@ -87,8 +88,6 @@ inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, b
 inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a * (1.f / b); }
-// glibc declares this name for itself.
-#define __expf(x) exp2f((x) * 1.44269504f)
 
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };

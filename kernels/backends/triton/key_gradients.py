@@ -91,7 +91,6 @@ def _accumulate(
             kept = keep_mask(inputs.seed, inputs.drop_threshold, ids, first_key, layout.TILE_KEYS)
             weights = tl.where(tl.trans(kept), weights, 0.0)
             d_weights = tl.where(tl.trans(kept), d_weights * inputs.keep_gain, 0.0)
-        d_v = dot(narrow(weights, q.dtype), d_out, d_v, layout.PRECISION)
 
         # Alone, this tile has all the keys, unless a packed sequence is longer than its hint.
         if ALONE:
@@ -109,6 +108,7 @@ def _accumulate(
             if chunk == 0:
                 _add_to_bias(d_logits, gradients, sequence, head, query, key)
         d_scores = narrow(d_logits * slopes, q.dtype)
+        d_v = dot(narrow(weights, q.dtype), d_out, d_v, layout.PRECISION)
         d_k = dot(d_scores, q, d_k, layout.PRECISION)
         if ALONE:
             d_q_rows = query_rows(gradients.d_q, sequence, head, query, valid)

@@ -1,5 +1,6 @@
 """How tensors reach a kernel, and how it addresses their rows."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import triton
@@ -45,13 +46,17 @@ class Inputs(NamedTuple):
     softcap: Any
 
 
+@lru_cache(1024)
+def _broadcast_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    own = (stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+    return (0,) * (4 - len(shape)) + tuple(own)
+
+
 def view_of(x: Tensor | None, packed: bool = False) -> Any:
     """A packed tensor is (token, head, column)."""
     if x is None:
         return None
-    strides = [0] * (4 - x.dim())
-    strides += [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
-    batch, head, row, column = strides
+    batch, head, row, column = _broadcast_strides(x.shape, x.stride())
     return View(x, batch, row, head, column) if packed else View(x, batch, head, row, column)
 
 

@@ -37,6 +37,7 @@ def table() -> dict[str, dict[str, list[int]]]:
     return merged
 
 
+@cache
 def format_key(kernel: str, bits: int, width: int, kind: str) -> str:
     return f"{kernel} {bits}-bit {width} {kind}"
 
@@ -51,12 +52,12 @@ def table_key(kernel: str, call: AttentionCall) -> str:
 def tiling_for(kernel: str, call: AttentionCall, rows: int) -> Tiling:
     key, tilings = table_key(kernel, call), table()
     chip = tilings.get(launch.chip_of(call.q.device).name, {})
-    full = Tiling(*(chip.get(key) or tilings["any"][key]))
+    full_rows, full_keys, columns, warps, stages = chip.get(key) or tilings["any"][key]
     # Lengths matter only through a power of two, so a few compilations serve them all.
-    tile_rows = min(full.rows, max(power_of_two_above(rows), _SMALLEST))
-    tile_keys = min(full.keys, max(power_of_two_above(call.max_keys), philox.GROUP))
-    cut = (tile_rows, tile_keys) != full[:2] and call.q.dtype.itemsize == 2
-    return full._replace(rows=tile_rows, keys=tile_keys, warps=4 if cut else full.warps)
+    tile_rows = min(full_rows, max(power_of_two_above(rows), _SMALLEST))
+    tile_keys = min(full_keys, max(power_of_two_above(call.max_keys), philox.GROUP))
+    cut = (tile_rows, tile_keys) != (full_rows, full_keys) and call.q.dtype.itemsize == 2
+    return Tiling(tile_rows, tile_keys, columns, 4 if cut else warps, stages)
 
 
 def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:

@@ -73,6 +73,11 @@ uint32_t pack_pair(float first, float second) {
   return narrow(first) | narrow(second) << 16;
 }
 
+inline float fast_exp(float x) {
+  const float power = exp2f(x * 1.44269504f);
+  return power < 0x1p-126f ? 0.f : power;
+}
+
 template <DType T>
 void multiply_accumulate(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   struct Operands {
