@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fusedformer.kernels import autocast, reference
 from fusedformer.kernels.checks import ArgumentError, check_alike, check_device, check_float
-from fusedformer.kernels.dispatch import under_transform
+from fusedformer.kernels.dispatch import explaining, under_transform
 from fusedformer.kernels.ops.cross_entropy import Loss
+from fusedformer.kernels.softmax import masked_softmax
 
 
 def linear_cross_entropy(
@@ -64,6 +65,8 @@ def linear_cross_entropy(
         raise ArgumentError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
 
     rows, labels = hidden.reshape(target.numel(), weight.shape[1]), target.reshape(-1).long()
+    if explaining():
+        masked_softmax(rows)  # the softmax names the backend; the products may be torch's
     options = (float(label_smoothing), ignore_index, float(consistency))
     if under_transform():
         loss = reference.cross_entropies(rows, weight, labels, *options)

@@ -48,7 +48,7 @@ def launched():
         mock.patch.object(launch, "_on_device", return_value=nullcontext()),
         mock.patch.dict(vars(BACKENDS["cuda"]), library=library),
         mock.patch.object(cuda, "_BUILT", True),
-        mock.patch.object(registry, "_needs_dispatcher", return_value=False),
+        mock.patch.object(registry, "_watched", return_value=False),
         # These two methods ask the driver for the device before they reach the fake mode.
         mock.patch.object(
             FakeTensor, "copy_", lambda x, y: torch.ops.aten.copy_(x, y), create=True
