@@ -14,7 +14,7 @@ from fusedformer.benchmarks.stock import StockTransformer
 from fusedformer.benchmarks.timing import Session, Work
 from fusedformer.benchmarks.translation_peers import Searcher, in_ctranslate2, in_transformers
 from fusedformer.transformer import Packed, Transformer, TransformerConfig
-from fusedformer.transformer.search import Search, beam_search
+from fusedformer.transformer.search import Hypothesis, Search, beam_search
 from fusedformer.transformer.tokenizer import BEGIN, END, UNKNOWN
 from fusedformer.transformer.training import make_optimiser
 
@@ -137,26 +137,31 @@ def _beam_search(preset: str, sentences: int, session: Session) -> Race:
         _sentences(np.full(sentences, length), session.device).tokens.view(-1, length).tolist()
     )
 
+    def search(n_best: int) -> list[list[Hypothesis]]:
+        settings = Search(extra_length=0, n_best=n_best)
+        return beam_search(model, Packed.of(sources, session.device), settings)
+
     def ours() -> list[list[int]]:
-        found = beam_search(model, Packed.of(sources, session.device), Search(extra_length=0))
-        return [best[0].tokens for best in found]
+        return [best[0].tokens for best in search(1)]
 
     def theirs(convert: Callable[[Transformer], Searcher]) -> Work:
         return partial(convert(model), sources, Search().beam, length - 1, length - 1)
 
-    expected = ours()
+    # Our last step also scores the end token, which may reorder the final beams.
+    finalists = [[found.tokens for found in best] for best in search(Search().beam)]
+
+    def error(name: str, translations: list[list[int]]) -> float:
+        return float(
+            np.mean([x not in own for x, own in zip(translations, finalists, strict=True)])
+        )
+
     runners: dict[str, Callable[[], Work]] = {
         OURS: lambda: ours,
         "CTranslate2": partial(theirs, in_ctranslate2),
         "CTranslate2, a batch a thread": partial(theirs, partial(in_ctranslate2, split=True)),
         "transformers": partial(theirs, in_transformers),
     }
-    return Race(
-        runners,
-        sum(map(len, expected)),
-        "tokens/s",
-        error=lambda name, tokens: float(np.mean(np.array(tokens) != expected)),
-    )
+    return Race(runners, sentences * (length - 1), "tokens/s", error=error)
 
 
 def _loss(tokens: int, session: Session) -> Race:

@@ -37,7 +37,8 @@ _SECTIONS = {
         "Against the same weights in other programs, with a vocabulary of 10,000. Training is a "
         "whole step on a batch sorted by length, as suits padding. Each translation has 15 tokens, "
         "and its error is the share that differ; `nn.Transformer` has no cache, so it recomputes "
-        "each prefix. The last row is `linear_cross_entropy` alone.",
+        "each prefix. CTranslate2 runs in a second process, whose memory is not measured. The "
+        "last row is `linear_cross_entropy` alone.",
     ),
     "drop_in": (
         "Drop-ins",

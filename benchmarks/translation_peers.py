@@ -5,6 +5,9 @@ Each function takes the model and gives one that beam-searches lists of tokens.
 
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -115,25 +118,41 @@ def _ctranslate2_spec(model: Transformer) -> Any:
     return spec
 
 
-def in_ctranslate2(model: Transformer, split: bool = False) -> Searcher:
-    """With `split`, each thread takes its own share of the sentences."""
+@cache
+def _ctranslate2_translator(folder: str, device: str, workers: int, threads: int) -> Any:
     import ctranslate2
 
-    threads = torch.get_num_threads()
-    workers = threads if split else 1
-    with tempfile.TemporaryDirectory() as folder:
-        _ctranslate2_spec(model).save(folder)
-        translator = ctranslate2.Translator(
-            folder, model.embedding.device.type,
-            compute_type="float32", inter_threads=workers, intra_threads=threads // workers,
-        )  # fmt: skip
+    return ctranslate2.Translator(
+        folder, device, compute_type="float32", inter_threads=workers, intra_threads=threads
+    )
 
-    def search(sources: list[list[int]], beam: int, fewest: int, most: int) -> list[list[int]]:
-        found = translator.translate_batch(
-            [list(map(str, tokens)) for tokens in sources], beam_size=beam, disable_unk=True,
-            min_decoding_length=fewest, max_decoding_length=most, suppress_sequences=[[str(BEGIN)]],
-            max_batch_size=-(-len(sources) // workers),
-        )  # fmt: skip
-        return [list(map(int, result.hypotheses[0])) for result in found]
+
+def _ctranslate2_search(
+    setup: tuple, sources: list[list[int]], beam: int, fewest: int, most: int
+) -> list[list[int]]:
+    translator = _ctranslate2_translator(*setup)
+    found = translator.translate_batch(
+        [list(map(str, tokens)) for tokens in sources], beam_size=beam, disable_unk=True,
+        min_decoding_length=fewest, max_decoding_length=most, suppress_sequences=[[str(BEGIN)]],
+        max_batch_size=-(-len(sources) // translator.num_translators),
+    )  # fmt: skip
+    return [list(map(int, result.hypotheses[0])) for result in found]
+
+
+def in_ctranslate2(model: Transformer, split: bool = False) -> Searcher:
+    """With `split`, each thread takes its own share of the sentences.
+
+    It runs in a process of its own: beside a second team of OpenMP threads, torch's and its own
+    stop spinning between calls, and both programs slow down several-fold.
+    """
+    folder = tempfile.TemporaryDirectory()
+    _ctranslate2_spec(model).save(folder.name)
+    threads = torch.get_num_threads()
+    layout = (threads, 1) if split else (1, threads)
+    process = ProcessPoolExecutor(1, get_context("spawn"))
+
+    def search(*arguments: Any) -> list[list[int]]:
+        setup = (folder.name, model.embedding.device.type, *layout)
+        return process.submit(_ctranslate2_search, setup, *arguments).result()
 
     return search

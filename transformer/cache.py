@@ -56,13 +56,15 @@ class CachedDecoder:
         self._query_offsets = counts.cumsum(0, dtype=torch.int32)
 
     def _attend_cache(self, cache: list[Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = (x.unflatten(0, (-1, self._beam)).transpose(1, 2) for x in (q, k, v))
+        q, k, v = (x.view(-1, self._beam, *x.shape[1:]).transpose(1, 2) for x in (q, k, v))
         begin, end = self._step * self._beam, (self._step + 1) * self._beam
         if end > cache[0].shape[2]:
             cache[:] = [torch.cat((x, torch.empty_like(x)), 2) for x in cache]
-        cache[0][:, :, begin:end], cache[1][:, :, begin:end] = k, v
-        mask = self._ancestors[:, None] if self._beam > 1 else None
-        out = ff.attention(q, cache[0][:, :, :end], cache[1][:, :, :end], mask=mask)
+        keys, values = cache
+        keys.narrow(2, begin, self._beam).copy_(k)
+        values.narrow(2, begin, self._beam).copy_(v)
+        mask = self._ancestors.unsqueeze(1) if self._beam > 1 else None
+        out = ff.attention(q, keys.narrow(2, 0, end), values.narrow(2, 0, end), mask=mask)
         return out.transpose(1, 2).flatten(0, 1)
 
     def _attend_source(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

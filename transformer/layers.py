@@ -36,12 +36,13 @@ class Projection(ff.Linear):
 
     def __init__(self, config: TransformerConfig, *sizes: int) -> None:
         super().__init__(config.d_model, config.heads * sum(sizes))
-        self.heads, self.widths = config.heads, [config.heads * size for size in sizes]
+        self.heads, self.sizes = config.heads, sizes
+        self.widths = [config.heads * size for size in sizes]
 
     def split(self, x: Tensor) -> list[Tensor]:
         joined = self(x)
-        parts = joined.split(self.widths, -1) if len(self.widths) > 1 else [joined]
-        return [part.unflatten(-1, (self.heads, -1)) for part in parts]
+        parts = joined.split_with_sizes(self.widths, -1) if len(self.widths) > 1 else [joined]
+        return [part.view(-1, self.heads, n) for part, n in zip(parts, self.sizes, strict=True)]
 
 
 class SelfAttention(nn.Module):

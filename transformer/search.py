@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+import fusedformer as ff
 from fusedformer.transformer.cache import CachedDecoder
 from fusedformer.transformer.config import Settings, setting
 from fusedformer.transformer.errors import InputError
 from fusedformer.transformer.model import Transformer
 from fusedformer.transformer.packing import Packed
-from fusedformer.transformer.tokenizer import BEGIN, END, UNKNOWN
+from fusedformer.transformer.tokenizer import BEGIN, END
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,23 @@ def _largest(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, columns.gather(-1, places)
 
 
+def _likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The log probabilities and ids of the end token, and then of the `count` likeliest words."""
+    logits = logits.float()
+    # The end token is the last of the special ones.
+    words = _largest(logits[..., END + 1 :], count)[1] + (END + 1)
+    special = torch.arange(END + 1, device=words.device).expand(*words.shape[:-1], -1)
+    tokens = torch.cat((special, words), -1)
+    chosen, probabilities = logits.gather(-1, tokens), ff.masked_softmax(logits).gather(-1, tokens)
+    # The others' probabilities may underflow, but the largest cannot.
+    log_p = chosen - chosen.amax(-1, True) + probabilities.amax(-1, True).log()
+    return log_p[..., END:], tokens[..., END:]
+
+
 @torch.inference_mode()
 def beam_search(model: Transformer, source: Packed, search: Search) -> list[list[Hypothesis]]:
     """The best hypotheses for each sentence, best first. Each has a token at least."""
-    beam, vocabulary = search.beam, model.config.vocab_size
+    beam = search.beam
     decoder = CachedDecoder(model, source, beam)
     count = len(decoder.active)
     limits = (source.offsets.diff() - 1 + search.extra_length).clamp(min=1)
@@ -69,22 +83,25 @@ def beam_search(model: Transformer, source: Packed, search: Search) -> list[list
 
     while len(history):
         length = history.shape[2] - 1
-        candidates = decoder.step(history[..., -1]).log_softmax(-1, dtype=torch.float32)
-        ending = candidates[..., END].clone()
-        candidates[..., UNKNOWN] = candidates[..., BEGIN] = -torch.inf
-        candidates[limits == length] = -torch.inf
-        candidates[..., END] = ending if length else -torch.inf
+        candidates, choices = _likeliest(decoder.step(history[..., -1]), beam)
+        candidates[..., 1:].masked_fill_((limits == length)[:, None, None], -torch.inf)
+        if not length:
+            candidates[..., 0] = -torch.inf
         # At most `beam` candidates end here, so twice that many leave enough to go on with.
-        scores, places = _largest(candidates.add_(log_p[..., None]).flatten(1), 2 * beam)
-        parents, tokens = places // vocabulary, places % vocabulary
+        scores, places = candidates.add_(log_p[..., None]).flatten(1).topk(2 * beam)
+        parents, tokens = places // choices.shape[2], choices.flatten(1).gather(1, places)
 
         active = decoder.active.tolist()
-        rows, ranks = ((tokens == END) & scores.isfinite())[:, :beam].nonzero(as_tuple=True)
-        ended = history[rows, parents[rows, ranks], 1:].tolist()
-        finals = (scores[rows, ranks] / search.penalty(length + 1)).tolist()
-        for row, score, ids in zip(rows.tolist(), finals, ended, strict=True):
-            found = finished[active[row]]
-            found[:] = sorted([*found, Hypothesis(score, ids)], reverse=True)[: search.n_best]
+        rows, ranks = (tokens[:, :beam] == END).nonzero(as_tuple=True)
+        if len(rows):
+            ended = history[rows, parents[rows, ranks], 1:].tolist()
+            finals = (scores[rows, ranks] / search.penalty(length + 1)).tolist()
+            for row, score, ids in zip(rows.tolist(), finals, ended, strict=True):
+                found = finished[active[row]]
+                if score > -torch.inf:
+                    found[:] = sorted([*found, Hypothesis(score, ids)], reverse=True)[
+                        : search.n_best
+                    ]
 
         log_p, ranks = scores.masked_fill(tokens == END, -torch.inf).topk(beam)
         parents, tokens = parents.gather(1, ranks), tokens.gather(1, ranks)
