@@ -14,8 +14,8 @@ from fusedformer.kernels.checks import MAX_LENGTH, ArgumentError
 
 REFERENCE = "reference"
 MAX_HEAD_SIZE = 512
-# A smaller product cannot win back the cost of the call. Below _FEW_ROWS, reading the weight takes
-# about as long as that many rows would.
+# A smaller product cannot win back the cost of a backward pass through Python. Below _FEW_ROWS,
+# reading the weight takes about as long as that many rows would.
 _FEWEST_MULTIPLIES, _FEW_ROWS = 1 << 21, 16
 PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
@@ -122,8 +122,9 @@ def _leaves_product_to_torch(x: torch.Tensor, weight: torch.Tensor) -> str | Non
     if forced is not None:
         return None if forced == "cpu" else f'use_backend("{forced}") is in force'
     rows = x.numel() // x.shape[-1]
-    if rows == 1 or max(rows, _FEW_ROWS) * weight.numel() < _FEWEST_MULTIPLIES:
-        return "torch is faster for one row, and for small products"
+    small = max(rows, _FEW_ROWS) * weight.numel() < _FEWEST_MULTIPLIES
+    if rows == 1 or (small and torch.is_grad_enabled()):
+        return "torch is faster for one row, and for small products with gradients"
     return None if CPU.outruns_blas else "it is known to beat torch's only on AMD processors"
 
 

@@ -13,7 +13,7 @@ def linear(
 ) -> Tensor:
     """A drop-in for `torch.nn.functional.linear`, followed by a ReLU on request.
 
-    A kernel serves all but small fp32 products on AMD processors. Every other call goes to torch.
+    A kernel serves most fp32 products on AMD processors. Every other call goes to torch.
     """
     if not _fits(input, weight, bias) or choose_for_product(input, weight) == REFERENCE:
         out = F.linear(input, weight, bias)

@@ -84,6 +84,7 @@ def kernels_run():
     def counting(name):
         return lambda *arguments: counts.update([name]) or getattr(library, name)(*arguments)
 
-    spy = SimpleNamespace(**{name: counting(name) for name in (*KERNEL_NAMES, "linear")})
+    spy = SimpleNamespace(**{name: counting(name) for name in KERNEL_NAMES})
+    spy.linear = library.linear  # whether it is chosen depends on the processor
     with mock.patch.object(BACKENDS["cpu"], "library", spy):
         yield counts

@@ -46,6 +46,14 @@ struct BFloat16 {
   using Vector = Shorts;
   static FF_INLINE Floats widen(Shorts x) { return Floats(zero_extend(x) << 16); }
   static FF_INLINE Shorts narrow(Floats x) {
+#ifdef FF_AVX512
+    // In assembly, because this library must also run without the instruction.
+    if (__builtin_expect(__builtin_cpu_supports("avx512bf16"), true)) {
+      Shorts rounded;
+      asm volatile("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(x));
+      return rounded;
+    }
+#endif
     const Bits bits = Bits(x);
     // Setting every bit of a NaN keeps the rounding from turning it into infinity.
     return to_shorts(((bits + 0x7fffu + (bits >> 16 & 1u)) | Bits(x != x)) >> 16);

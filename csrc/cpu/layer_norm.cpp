@@ -62,6 +62,11 @@ FF_INLINE RowMoments moments_of(DenseRow<Element> row, int width, float eps) {
   }
 }
 
+FF_INLINE Floats normalised(Floats x, RowMoments m) {
+  return multiply_add(x - m.centre, splat(m.inverse_deviation),
+                      splat(-m.offset * m.inverse_deviation));
+}
+
 template <class X, class Sum>
 FF_INLINE void add_residual(const LayerNorm& call, int64_t r, DenseRow<Sum> sum, float* buffer) {
   const DenseRow<X> x(call.x, r);
@@ -97,8 +102,7 @@ void forward_rows(const LayerNorm call, Share share, const float* weight, const 
       const RowMoments m = moments[r - first];
       for_each_vector(0, width, [&](int column, auto count) FF_LAMBDA {
         ahead.prefetch(column);
-        const Floats unit =
-            (source.read(column, count) - m.centre - m.offset) * m.inverse_deviation;
+        const Floats unit = normalised(source.read(column, count), m);
         out.write(column, count, unit * load(weight + column) + load(bias + column));
       });
     }
@@ -127,10 +131,10 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
       const RowMoments m = call.moments[first + r];
       const TwoSums sums = sum_over(width, [&](int column, auto count) FF_LAMBDA {
         const Floats d_unit = d_out.read(column, count) * load(weight + column);
-        return TwoSums{d_unit * (sum.read(column, count) - m.centre - m.offset), d_unit};
+        return TwoSums{d_unit * (sum.read(column, count) - m.centre), d_unit};
       });
-      slopes[r] = lane_sum(sums.first) * m.inverse_deviation / width;
       means[r] = lane_sum(sums.second) / width;
+      slopes[r] = (lane_sum(sums.first) / width - m.offset * means[r]) * m.inverse_deviation;
     }
 
     for (int r = 0; r < rows; ++r) {
@@ -148,7 +152,7 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
       for_each_vector(0, width, [&](int column, auto count) FF_LAMBDA {
         next_sum.prefetch(column);
         next_d_out.prefetch(column);
-        const Floats unit = (sum.read(column, count) - m.centre - m.offset) * m.inverse_deviation;
+        const Floats unit = normalised(sum.read(column, count), m);
         const Floats incoming = d_out.read(column, count);
         Floats gradient = (incoming * load(weight + column) - mean - unit * slope) * factor;
         store(d_weight + column, load(d_weight + column) + incoming * unit);
