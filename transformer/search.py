@@ -23,7 +23,7 @@ class Search(Settings):
         50, "the output has at most this many tokens more than the input", 0
     )
     n_best: int = setting(1, "translations per line; above 1, printed with line number and score")
-    batch_size: int = setting(128, "sentences decoded together")
+    batch_size: int = setting(256, "sentences decoded together")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,6 +80,7 @@ def beam_search(model: Transformer, source: Packed, search: Search) -> list[list
     log_p = torch.full((count, beam), -torch.inf, device=history.device)
     log_p[:, 0] = 0
     finished: list[list[Hypothesis]] = [[] for _ in range(count)]
+    endings = torch.zeros_like(limits)
 
     while len(history):
         length = history.shape[2] - 1
@@ -94,6 +95,7 @@ def beam_search(model: Transformer, source: Packed, search: Search) -> list[list
         active = decoder.active.tolist()
         rows, ranks = (tokens[:, :beam] == END).nonzero(as_tuple=True)
         if len(rows):
+            endings.index_add_(0, rows, scores[rows, ranks].isfinite().to(endings.dtype))
             ended = history[rows, parents[rows, ranks], 1:].tolist()
             finals = (scores[rows, ranks] / search.penalty(length + 1)).tolist()
             for row, score, ids in zip(rows.tolist(), finals, ended, strict=True):
@@ -108,8 +110,10 @@ def beam_search(model: Transformer, source: Packed, search: Search) -> list[list
         history = torch.cat((history.take_along_dim(parents[..., None], 1), tokens[..., None]), 2)
         decoder.follow(parents)
 
-        # No continuation can score more than its log p so far at the greatest length.
-        hopes = (log_p[:, 0] / search.penalty(limits + 1)).tolist()
+        # No continuation can score more than its log p so far at the greatest length. Once a whole
+        # beam has ended, a late winner is rare, and only one that could end at once is waited for.
+        horizons = limits.masked_fill(endings >= beam, length + 1)
+        hopes = (log_p[:, 0] / search.penalty(horizons + 1)).tolist()
         going = [
             row
             for row, (index, hope) in enumerate(zip(active, hopes, strict=True))
@@ -117,7 +121,7 @@ def beam_search(model: Transformer, source: Packed, search: Search) -> list[list
         ]
         if len(going) < len(active):
             rows = history.new_tensor(going)
-            history, log_p, limits = history[rows], log_p[rows], limits[rows]
+            history, log_p, limits, endings = (x[rows] for x in (history, log_p, limits, endings))
             decoder.keep(rows)
     return finished
 

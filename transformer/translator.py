@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Batches of long sentences hold fewer, to bound the cache.
-_TOKENS_PER_SENTENCE = 64
+_TOKENS_PER_SENTENCE = 32
 
 
 class Translation(NamedTuple):
