@@ -91,16 +91,16 @@ def ratios(races: dict[str, list[dict[str, Any]]]) -> Figure:
     axes = figure.subplots()
     values = [row["ratio"] for _, row in rows]
     colours = ["C0" if value >= 1 else "C3" for value in values]
-    bars = axes.barh(range(len(rows)), [value - 1 for value in values], left=1, color=colours)
-    axes.bar_label(
-        bars, [f"{row['ratio']:.2f}x {row['peer']}" for _, row in rows], padding=3, fontsize=7
-    )
+    axes.barh(range(len(rows)), [value - 1 for value in values], left=1, color=colours)
+    for place, (_, row) in enumerate(rows):
+        label = f" {row['ratio']:.2f}x {row['peer']}"
+        axes.text(max(row["ratio"], 1), place, label, va="center", fontsize=7)
     axes.set_yticks(
         range(len(rows)), [f"{suite}: {row['case']}" for suite, row in rows], fontsize=8
     )
     axes.set(
         xscale="log",
-        xlim=(min(*values, 1) / 2.5, max(*values, 1) * 2.5),
+        xlim=(min(*values, 1) / 1.2, max(*values, 1) * 2.5),
         ylim=(len(rows) - 0.4, -0.6),
     )
     axes.set_xlabel("fusedformer's speed over the fastest peer's")
