@@ -77,11 +77,7 @@ def make_logits(
         logits, slopes = products * to_units(inputs.scale, inputs), 1.0
     if MASKED:
         inside = valid & (key < sequence.keys)
-        # One unsigned comparison a score. Each further condition would compile to its own select.
-        first = tl.maximum(query + sequence.lower, 0)
-        count = tl.minimum(query + sequence.upper + 1, sequence.keys) - first
-        count = tl.where(valid, tl.maximum(count, 0), 0)
-        visible = (key - first).to(tl.uint32) < count.to(tl.uint32)
+        visible = inside & (key >= query + sequence.lower) & (key <= query + sequence.upper)
         if inputs.bias is not None:
             logits += load(score_pointers(inputs.bias, sequence.batch, head, query, key), inside)
         if inputs.mask is not None:
