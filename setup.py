@@ -1,9 +1,9 @@
-"""Builds the native libraries. The rest of the packaging is declared in pyproject.toml."""
+"""Lists the packages and builds the native libraries. The rest is declared in pyproject.toml."""
 
 import sys
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
@@ -11,6 +11,16 @@ from csrc import build as native
 
 LIBRARIES = native.libraries()
 PACKAGE = "fusedformer.kernels.backends"
+# These folders stay at the top of the repository but install only beneath `fusedformer`: a
+# top-level `kernels` would shadow Hugging Face's package of that name.
+FOLDERS = {f"fusedformer.{name}": name for name in ("benchmarks", "kernels", "transformer")}
+
+
+def packages() -> list[str]:
+    found = {*find_packages("src"), *FOLDERS}
+    for package, folder in FOLDERS.items():
+        found |= {f"{package}.{inner}" for inner in find_packages(folder)}
+    return sorted(found)
 
 
 class BuildWithNinja(build_ext):
@@ -26,6 +36,8 @@ class BuildWithNinja(build_ext):
 
 
 setup(
+    packages=packages(),
+    package_dir={"": "src"} | FOLDERS,
     ext_modules=[Extension(f"{PACKAGE}.{library.name}", sources=[]) for library in LIBRARIES],
     cmdclass={"build_ext": BuildWithNinja},
 )

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 import fusedformer as ff
-from fusedformer.benchmarks import plain
-from fusedformer.benchmarks.accuracy import kept_by_dropout
 from fusedformer.benchmarks.attention_peers import Problem, peers_for
 from fusedformer.benchmarks.race import OURS, Case, Race
 from fusedformer.benchmarks.timing import Session
@@ -19,6 +17,8 @@ from fusedformer.benchmarks.workload import (
     relative_error,
     with_backward,
 )
+from fusedformer.testing import plain
+from fusedformer.testing.accuracy import kept_by_dropout
 
 MASKS = ("none", "causal", "padding", "window", "documents", "bias")
 _WINDOW = 256

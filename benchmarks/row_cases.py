@@ -8,8 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusedformer as ff
-from fusedformer.benchmarks import plain
-from fusedformer.benchmarks.accuracy import kept_by_dropout
 from fusedformer.benchmarks.race import OURS, Case, Race
 from fusedformer.benchmarks.timing import Session
 from fusedformer.benchmarks.workload import (
@@ -21,6 +19,8 @@ from fusedformer.benchmarks.workload import (
     relative_error,
     with_backward,
 )
+from fusedformer.testing import plain
+from fusedformer.testing.accuracy import kept_by_dropout
 
 _CHECKED_ROWS = 64
 _SCALE = 0.125

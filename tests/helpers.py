@@ -6,9 +6,9 @@ from unittest import mock
 import backends
 import torch
 
-from fusedformer.benchmarks.accuracy import compare
 from fusedformer.kernels.backends import BACKENDS
 from fusedformer.kernels.backends.native import KERNEL_NAMES
+from fusedformer.testing.accuracy import compare
 
 
 def leaf(*shape, dtype=torch.float32, scale=1.0, mean=0.0):

@@ -8,9 +8,9 @@ from backends import SLOW
 from helpers import LAYOUTS, check, leaf, packed, qkv, restrided
 
 import fusedformer as ff
-from fusedformer.benchmarks import plain
-from fusedformer.benchmarks.accuracy import differentiate, judge
 from fusedformer.kernels.ops.attention import ATTENTION
+from fusedformer.testing import plain
+from fusedformer.testing.accuracy import differentiate, judge
 
 LENGTHS = pytest.mark.parametrize(("queries", "keys"), [(2, 45), (20, 45), (70, 150)])
 

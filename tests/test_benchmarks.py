@@ -12,12 +12,13 @@ import torch
 from backends import GPU
 from runs import run_cli
 
-from fusedformer.benchmarks import check, layer_types, suites, tables, tune
+from fusedformer.benchmarks import layer_types, suites, tables, tune
 from fusedformer.benchmarks.attention_cases import MASKS
 from fusedformer.benchmarks.fitting import fit_exponents
 from fusedformer.benchmarks.race import OURS, Case, Race, run_case
 from fusedformer.benchmarks.timing import Session
 from fusedformer.kernels.backends.triton import tuning
+from fusedformer.testing import check
 
 ROOT = Path(__file__).parents[1]
 SESSION = Session(torch.device("cpu"), quick=True)

@@ -7,7 +7,7 @@ import torch
 from helpers import check, leaf, packed, qkv
 
 import fusedformer as ff
-from fusedformer.benchmarks.accuracy import differentiate
+from fusedformer.testing.accuracy import differentiate
 
 
 def assert_right_and_repeatable(op, inputs):

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from helpers import leaf
 
 import fusedformer as ff
-from fusedformer.benchmarks.accuracy import differentiate, judge
 from fusedformer.kernels.ops import cross_entropy
+from fusedformer.testing.accuracy import differentiate, judge
 
 
 def unfused(hidden, weight, target, **options):

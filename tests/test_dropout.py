@@ -4,7 +4,7 @@ from helpers import leaf, qkv
 from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
-from fusedformer.kernels.dropout import philox
+from fusedformer.kernels.backends.dropout import philox
 
 
 def dropped_by_each_op(p, rows=8, width=96):

@@ -12,10 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from triton.runtime.interpreter import InterpretedFunction
 
 import fusedformer as ff
-from fusedformer.benchmarks.check import CASES
 from fusedformer.kernels.backends import BACKENDS, cuda, native
 from fusedformer.kernels.backends.triton import launch
 from fusedformer.kernels.ops import registry
+from fusedformer.testing.check import CASES
 
 pytestmark = pytest.mark.skipif(GPU, reason="a real GPU runs the real thing")
 H100 = SimpleNamespace(major=9, minor=0, multi_processor_count=132)

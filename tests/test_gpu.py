@@ -8,7 +8,7 @@ from test_cuda_emulation import PROBE, probe_inputs, run_probe
 
 import fusedformer as ff
 from csrc import build
-from fusedformer.benchmarks.accuracy import differentiate
+from fusedformer.testing.accuracy import differentiate
 
 pytestmark = pytest.mark.skipif(not backends.GPU, reason="needs a GPU")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import kernels_run
 
-from fusedformer import huggingface
+from fusedformer.integrations import huggingface
 
 transformers = pytest.importorskip("transformers")
 huggingface.register()

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fusedformer as ff
-from fusedformer.benchmarks.accuracy import differentiate
+from fusedformer.testing.accuracy import differentiate
 
 
 def parameters(*shape, dtype=torch.float32):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fusedformer as ff
-from fusedformer.benchmarks.accuracy import differentiate, judge
 from fusedformer.kernels.backends import CPU
+from fusedformer.testing.accuracy import differentiate, judge
 
 on_cpu_kernels = pytest.mark.parametrize(
     "kernel_backend", ["cpu", "cpu-baseline", OTHER_WIDTH], indirect=True

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import fusedformer as ff
-from fusedformer.benchmarks.accuracy import differentiate, judge
+from fusedformer.testing.accuracy import differentiate, judge
 
 
 @pytest.fixture(autouse=True)

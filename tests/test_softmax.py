@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fusedformer as ff
-from fusedformer.benchmarks import plain
-from fusedformer.benchmarks.accuracy import differentiate
+from fusedformer.testing import plain
+from fusedformer.testing.accuracy import differentiate
 
 OPTIONS = {
     "plain": lambda: {},

@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedformer as ff
-from fusedformer.benchmarks import plain
-from fusedformer.benchmarks.accuracy import differentiate
+from fusedformer.testing import plain
+from fusedformer.testing.accuracy import differentiate
 
 
 def block(q, k, v, bias, weight, dropout_p=0.0, ops=ff):

@@ -9,8 +9,8 @@ from helpers import packed, qkv
 from triton.runtime import interpreter
 
 import fusedformer as ff
-from fusedformer.benchmarks import plain
 from fusedformer.kernels.backends.triton import tuning
+from fusedformer.testing import plain
 
 pytestmark = pytest.mark.skipif(GPU, reason="needs the interpreter")
 TILE, TILES = 64, 4

@@ -6,10 +6,10 @@ buffers it is handed. Checking, allocation, seeds and autograd happen above it.
 
 from typing import Protocol
 
+from fusedformer.kernels.backends.calls import ForwardCall
 from fusedformer.kernels.backends.cuda import CudaBackend
 from fusedformer.kernels.backends.native import CpuBackend
 from fusedformer.kernels.backends.triton import TritonBackend
-from fusedformer.kernels.calls import ForwardCall
 
 
 class Backend(Protocol):

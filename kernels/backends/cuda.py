@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.backends.calls import AttentionCall, ForwardCall
 from fusedformer.kernels.backends.native import NativeBackend
-from fusedformer.kernels.calls import AttentionCall, ForwardCall
 
 _LIBRARY = Path(__file__).with_name("cuda_kernels.so")
 _BUILT = _LIBRARY.exists()

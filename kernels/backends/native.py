@@ -9,7 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.calls import ForwardCall, LayerNormBackwardCall, LayerNormCall, LinearCall
+from fusedformer.kernels.backends.calls import (
+    ForwardCall,
+    LayerNormBackwardCall,
+    LayerNormCall,
+    LinearCall,
+)
 
 KERNEL_NAMES = tuple(
     f"{op}_{direction}"

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import reference
-from fusedformer.kernels.calls import AttentionCall
-from fusedformer.kernels.checks import check_offsets
+from fusedformer.kernels.backends import reference
+from fusedformer.kernels.backends.calls import AttentionCall
+from fusedformer.kernels.ops.checks import check_offsets
 from fusedformer.kernels.ops.registry import Differentiable, Kernel, needs_plain_backward
 
 # The row statistics hold a maximum and an inverse sum, in units of the backend's own choosing,

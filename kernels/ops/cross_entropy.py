@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import reference
-from fusedformer.kernels.backends import CPU
-from fusedformer.kernels.calls import LinearCall
-from fusedformer.kernels.dispatch import REFERENCE, choose_for_product
-from fusedformer.kernels.linear import linear
+from fusedformer.kernels.backends import CPU, reference
+from fusedformer.kernels.backends.calls import LinearCall
+from fusedformer.kernels.backends.dispatch import REFERENCE, choose_for_product
+from fusedformer.kernels.functional.linear import linear
+from fusedformer.kernels.functional.softmax import masked_softmax
 from fusedformer.kernels.ops.registry import needs_plain_backward
-from fusedformer.kernels.softmax import masked_softmax
 
 # Logits per chunk: a CPU's stay in its cache, and a GPU's are enough to fill it.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 21, 1 << 26

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import reference
-from fusedformer.kernels.calls import KERNEL_DTYPES, LayerNormBackwardCall, LayerNormCall
-from fusedformer.kernels.dropout import apply_dropout
+from fusedformer.kernels.backends import reference
+from fusedformer.kernels.backends.calls import KERNEL_DTYPES, LayerNormBackwardCall, LayerNormCall
+from fusedformer.kernels.backends.dropout import apply_dropout
 from fusedformer.kernels.ops.registry import Differentiable, Kernel, needs_plain_backward
 
 

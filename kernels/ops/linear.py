@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.calls import LinearCall
+from fusedformer.kernels.backends.calls import LinearCall
 from fusedformer.kernels.ops.registry import Differentiable, Kernel, needs_plain_backward
 
 

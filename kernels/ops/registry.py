@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from fusedformer.kernels.backends import BACKENDS
-from fusedformer.kernels.dispatch import PLAIN_TENSORS, under_transform
+from fusedformer.kernels.backends.dispatch import PLAIN_TENSORS, under_transform
 
 _LIBRARY = torch.library.Library("fusedformer", "DEF")
 _SCHEMA_TYPES = {

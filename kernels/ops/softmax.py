@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.calls import SoftmaxBackwardCall, SoftmaxCall
-from fusedformer.kernels.dropout import apply_dropout
+from fusedformer.kernels.backends.calls import SoftmaxBackwardCall, SoftmaxCall
+from fusedformer.kernels.backends.dropout import apply_dropout
+from fusedformer.kernels.backends.reference import widen
 from fusedformer.kernels.ops.registry import Differentiable, Kernel, needs_plain_backward
-from fusedformer.kernels.reference import widen
 
 
 def _allocate_forward(call: SoftmaxCall) -> tuple[Tensor, Tensor | None]:

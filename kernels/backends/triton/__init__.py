@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 
-from fusedformer.kernels.calls import ForwardCall
+from fusedformer.kernels.backends.calls import ForwardCall
 
 _INSTALLED = find_spec("triton") is not None
 _MODULES = {

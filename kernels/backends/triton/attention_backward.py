@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fusedformer.kernels.backends.calls import AttentionCall
 from fusedformer.kernels.backends.triton.attention_setup import inputs_of, layout_of, lengths_of
 from fusedformer.kernels.backends.triton.gradients import Gradients
 from fusedformer.kernels.backends.triton.key_gradients import keys_kernel
@@ -16,7 +17,6 @@ from fusedformer.kernels.backends.triton.mask_summary import NO_SUMMARY, summari
 from fusedformer.kernels.backends.triton.query_gradients import queries_kernel
 from fusedformer.kernels.backends.triton.tensors import View, view_of
 from fusedformer.kernels.backends.triton.tuning import Tiling, run_fitting, tiling_for
-from fusedformer.kernels.calls import AttentionCall
 
 _SHORT_KEYS = 64
 _SHORT_QUERIES = 128

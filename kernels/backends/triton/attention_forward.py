@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedformer.kernels.backends.calls import AttentionCall
 from fusedformer.kernels.backends.triton import launch as device
 from fusedformer.kernels.backends.triton.arithmetic import (
     HIDDEN,
@@ -51,7 +52,6 @@ from fusedformer.kernels.backends.triton.tiles import (
     tile_rows,
 )
 from fusedformer.kernels.backends.triton.tuning import Tiling, run_fitting, tiling_for
-from fusedformer.kernels.calls import AttentionCall
 
 # With too few programs to fill the chip, keys are split into parts of at least this many tiles.
 _TILES_PER_PART = 4

@@ -5,11 +5,11 @@ from functools import cache
 import torch
 import triton.language as tl
 
+from fusedformer.kernels.backends.calls import AttentionCall
 from fusedformer.kernels.backends.triton.launch import ceil_div, power_of_two_above
 from fusedformer.kernels.backends.triton.tensors import Inputs, view_of
 from fusedformer.kernels.backends.triton.tiles import Layout
 from fusedformer.kernels.backends.triton.tuning import Tiling
-from fusedformer.kernels.calls import AttentionCall
 
 # Triton compiles anew when an integer becomes 1 or a multiple of 16, except for these.
 UNSPECIALISED = [

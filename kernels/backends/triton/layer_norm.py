@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedformer.kernels.backends.calls import LayerNormBackwardCall, LayerNormCall
 from fusedformer.kernels.backends.triton import launch as device
 from fusedformer.kernels.backends.triton.arithmetic import load, narrow, store
 from fusedformer.kernels.backends.triton.launch import ceil_div, launch
 from fusedformer.kernels.backends.triton.philox import dropped
 from fusedformer.kernels.backends.triton.tensors import View, view_of
 from fusedformer.kernels.backends.triton.tuning import row_tiling
-from fusedformer.kernels.calls import LayerNormBackwardCall, LayerNormCall
 
 _WIDEST_FORWARD = 16384
 _WIDEST_BACKWARD = 8192

@@ -4,12 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
+from fusedformer.kernels.backends.calls import AttentionCall
 from fusedformer.kernels.backends.triton.arithmetic import HIDDEN, load
 from fusedformer.kernels.backends.triton.launch import ceil_div, launch
 from fusedformer.kernels.backends.triton.scores import score_pointers
 from fusedformer.kernels.backends.triton.tensors import Inputs, View, view_of
 from fusedformer.kernels.backends.triton.tiles import EMPTY, PARTIAL, WHOLE, Layout, tile_rows
-from fusedformer.kernels.calls import AttentionCall
 
 NO_SUMMARY = (None, 0, 0, 0)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedformer.kernels import dropout
+from fusedformer.kernels.backends import dropout
 
 # Four consecutive counters serve this many columns, so a block with dropout is at least as wide.
 GROUP = 32

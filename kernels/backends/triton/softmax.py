@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedformer.kernels.backends.calls import SoftmaxBackwardCall, SoftmaxCall
 from fusedformer.kernels.backends.triton.arithmetic import (
     HIDDEN,
     LOG2_E,
@@ -19,7 +20,6 @@ from fusedformer.kernels.backends.triton.launch import ceil_div, launch
 from fusedformer.kernels.backends.triton.philox import dropped
 from fusedformer.kernels.backends.triton.tensors import View, row_starts, view_of
 from fusedformer.kernels.backends.triton.tuning import row_tiling
-from fusedformer.kernels.calls import SoftmaxBackwardCall, SoftmaxCall
 
 _WIDEST = 16384
 

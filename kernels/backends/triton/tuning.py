@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from triton.runtime.errors import OutOfResources
 
+from fusedformer.kernels.backends.calls import AttentionCall
 from fusedformer.kernels.backends.triton import launch, philox
 from fusedformer.kernels.backends.triton.launch import power_of_two_above
-from fusedformer.kernels.calls import AttentionCall
 
 SHIPPED_TABLE = Path(__file__).with_name("tilings.json")
 TABLE_VARIABLE = "FUSEDFORMER_TILINGS"

@@ -6,9 +6,9 @@ import torch
 from tqdm import tqdm
 
 from fusedformer.benchmarks import machine
-from fusedformer.benchmarks.check import CASES, available_backends, run_check
 from fusedformer.benchmarks.tables import table
 from fusedformer.benchmarks.workload import DTYPES
+from fusedformer.testing.check import CASES, available_backends, run_check
 from fusedformer.transformer.errors import InputError
 
 

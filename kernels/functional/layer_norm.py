@@ -6,11 +6,12 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import autocast, reference
-from fusedformer.kernels.calls import LayerNormCall
-from fusedformer.kernels.checks import ArgumentError, check_device, check_float, check_length
-from fusedformer.kernels.dispatch import REFERENCE, choose
-from fusedformer.kernels.dropout import lower_dropout
+from fusedformer.kernels.backends import reference
+from fusedformer.kernels.backends.calls import LayerNormCall
+from fusedformer.kernels.backends.dispatch import REFERENCE, choose
+from fusedformer.kernels.backends.dropout import lower_dropout
+from fusedformer.kernels.functional import autocast
+from fusedformer.kernels.ops.checks import ArgumentError, check_device, check_float, check_length
 from fusedformer.kernels.ops.layer_norm import LAYER_NORM
 
 

@@ -6,9 +6,14 @@ from typing import Literal, NamedTuple, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import autocast, reference
-from fusedformer.kernels.calls import AttentionCall
-from fusedformer.kernels.checks import (
+from fusedformer.kernels.backends import reference
+from fusedformer.kernels.backends.calls import AttentionCall
+from fusedformer.kernels.backends.dispatch import REFERENCE, choose
+from fusedformer.kernels.backends.dropout import lower_dropout
+from fusedformer.kernels.backends.masking import Band, Window, lower_band
+from fusedformer.kernels.functional import autocast
+from fusedformer.kernels.ops.attention import ATTENTION, LSE_PLANE
+from fusedformer.kernels.ops.checks import (
     ArgumentError,
     check_alike,
     check_broadcasts,
@@ -17,10 +22,6 @@ from fusedformer.kernels.checks import (
     check_length,
     check_offsets,
 )
-from fusedformer.kernels.dispatch import REFERENCE, choose
-from fusedformer.kernels.dropout import lower_dropout
-from fusedformer.kernels.masking import Band, Window, lower_band
-from fusedformer.kernels.ops.attention import ATTENTION, LSE_PLANE
 
 
 class Names(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from torch.autograd import forward_ad
 
 from fusedformer.kernels.backends import BACKENDS, CPU
-from fusedformer.kernels.calls import KERNEL_DTYPES, AttentionCall, ForwardCall
-from fusedformer.kernels.checks import MAX_LENGTH, ArgumentError
+from fusedformer.kernels.backends.calls import KERNEL_DTYPES, AttentionCall, ForwardCall
+from fusedformer.kernels.ops.checks import MAX_LENGTH, ArgumentError
 
 REFERENCE = "reference"
 MAX_HEAD_SIZE = 512

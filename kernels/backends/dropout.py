@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.checks import ArgumentError
-from fusedformer.kernels.dispatch import explaining
+from fusedformer.kernels.backends.dispatch import explaining
+from fusedformer.kernels.ops.checks import ArgumentError
 
 ROUNDS = 7
 _WORD = 0xFFFFFFFF

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.checks import MAX_LENGTH, ArgumentError
+from fusedformer.kernels.ops.checks import MAX_LENGTH, ArgumentError
 
 UNBOUNDED = MAX_LENGTH
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.calls import AttentionCall
+from fusedformer.kernels.backends.calls import AttentionCall
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Kernels count positions along a sequence or a row in 32 bits, and add two such counts.

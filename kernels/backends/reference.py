@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.calls import AttentionCall, LayerNormCall, SoftmaxCall
-from fusedformer.kernels.dropout import apply_dropout, number_rows
-from fusedformer.kernels.masking import band_mask
+from fusedformer.kernels.backends.calls import AttentionCall, LayerNormCall, SoftmaxCall
+from fusedformer.kernels.backends.dropout import apply_dropout, number_rows
+from fusedformer.kernels.backends.masking import band_mask
 
 
 def widen(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import fusedformer as ff
-from fusedformer.benchmarks import plain
+from fusedformer.testing import plain
 
 # The floor, relative to the size of the true values: 16 roundings in fp32, one in 16 bits.
 _FLOOR = {

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import autocast, reference
-from fusedformer.kernels.calls import SoftmaxCall
-from fusedformer.kernels.checks import check_broadcasts, check_device, check_float, check_length
-from fusedformer.kernels.dispatch import REFERENCE, choose
-from fusedformer.kernels.dropout import lower_dropout
-from fusedformer.kernels.masking import lower_band, merge_batch_axes
+from fusedformer.kernels.backends import reference
+from fusedformer.kernels.backends.calls import SoftmaxCall
+from fusedformer.kernels.backends.dispatch import REFERENCE, choose
+from fusedformer.kernels.backends.dropout import lower_dropout
+from fusedformer.kernels.backends.masking import lower_band, merge_batch_axes
+from fusedformer.kernels.functional import autocast
+from fusedformer.kernels.ops.checks import check_broadcasts, check_device, check_float, check_length
 from fusedformer.kernels.ops.softmax import SOFTMAX
 
 

@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.calls import LinearCall
-from fusedformer.kernels.dispatch import REFERENCE, choose_for_product
+from fusedformer.kernels.backends.calls import LinearCall
+from fusedformer.kernels.backends.dispatch import REFERENCE, choose_for_product
 from fusedformer.kernels.ops.linear import LINEAR
 
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention import Names, attend
-from fusedformer.kernels.checks import ArgumentError, check_broadcasts, check_float
-from fusedformer.kernels.masking import (
+from fusedformer.kernels.backends.masking import (
     CAUSAL_FROM_END,
     CAUSAL_FROM_START,
     EVERYTHING,
     Band,
     merge_batch_axes,
 )
+from fusedformer.kernels.functional.attention import Names, attend
+from fusedformer.kernels.ops.checks import ArgumentError, check_broadcasts, check_float
 
 _NAMES = Names("query", "key", "value", "attn_mask", "attn_mask")
 

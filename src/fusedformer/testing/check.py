@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import fusedformer as ff
-from fusedformer.benchmarks.accuracy import compare
+from fusedformer.testing.accuracy import compare
 
 Leaf = Callable[..., Tensor]
 

@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from fusedformer.kernels import autocast, reference
-from fusedformer.kernels.checks import ArgumentError, check_alike, check_device, check_float
-from fusedformer.kernels.dispatch import explaining, under_transform
+from fusedformer.kernels.backends import reference
+from fusedformer.kernels.backends.dispatch import explaining, under_transform
+from fusedformer.kernels.functional import autocast
+from fusedformer.kernels.functional.softmax import masked_softmax
+from fusedformer.kernels.ops.checks import ArgumentError, check_alike, check_device, check_float
 from fusedformer.kernels.ops.cross_entropy import Loss
-from fusedformer.kernels.softmax import masked_softmax
 
 
 def linear_cross_entropy(

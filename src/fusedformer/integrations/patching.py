@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fusedformer.kernels import nested
-from fusedformer.kernels.layer_norm import add_layer_norm, layer_norm
-from fusedformer.kernels.linear import linear
-from fusedformer.kernels.modules import LayerNorm, Linear, MultiheadAttention
-from fusedformer.kernels.sdpa import scaled_dot_product_attention
+from fusedformer.integrations import nested
+from fusedformer.integrations.modules import LayerNorm, Linear, MultiheadAttention
+from fusedformer.kernels.functional.layer_norm import add_layer_norm, layer_norm
+from fusedformer.kernels.functional.linear import linear
+from fusedformer.kernels.functional.sdpa import scaled_dot_product_attention
 
 Model = TypeVar("Model", bound=nn.Module)
 
