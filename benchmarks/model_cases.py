@@ -14,9 +14,9 @@ from fusedformer.benchmarks.stock import StockTransformer
 from fusedformer.benchmarks.timing import Session, Work
 from fusedformer.benchmarks.translation_peers import Searcher, in_ctranslate2, in_transformers
 from fusedformer.transformer import Packed, Transformer, TransformerConfig
-from fusedformer.transformer.search import Hypothesis, Search, beam_search
-from fusedformer.transformer.tokenizer import BEGIN, END, UNKNOWN
-from fusedformer.transformer.training import make_optimiser
+from fusedformer.transformer.decoding.search import Hypothesis, Search, beam_search
+from fusedformer.transformer.model.special_tokens import BEGIN, END, UNKNOWN
+from fusedformer.transformer.training.trainer import make_optimiser
 
 _VOCABULARY = 10000
 _IGNORED = -100

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.transformer import Transformer
-from fusedformer.transformer.layers import sinusoids
+from fusedformer.transformer.model.layers import sinusoids
 
 _RENAMED = {
     r"attention\.qkv\.": "self_attn.in_proj_",

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.transformer import Transformer
-from fusedformer.transformer.layers import sinusoids
-from fusedformer.transformer.tokenizer import BEGIN, END, UNKNOWN
+from fusedformer.transformer.model.layers import sinusoids
+from fusedformer.transformer.model.special_tokens import BEGIN, END, UNKNOWN
 
 # search(sources, beam, fewest tokens, most tokens)
 Searcher = Callable[[list[list[int]], int, int, int], list[list[int]]]

@@ -1,7 +1,7 @@
 """Small training runs on the built-in task."""
 
 from fusedformer.cli import main
-from fusedformer.transformer import number_words
+from fusedformer.transformer.data import number_words
 
 SMALL = {
     "layers": 1, "d_model": 32, "d_ff": 64, "heads": 2, "batch_tokens": 256, "warmup_steps": 20,

@@ -12,8 +12,9 @@ import pytest
 from runs import run_cli, train_arguments, write_text
 
 from fusedformer.cli import main
-from fusedformer.transformer import Translator, multi30k
-from fusedformer.transformer.text import read_lines
+from fusedformer.transformer import Translator
+from fusedformer.transformer.data import multi30k
+from fusedformer.transformer.data.text import read_lines
 
 
 @pytest.fixture(scope="module")

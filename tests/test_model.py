@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from fusedformer.benchmarks.stock import StockTransformer, in_torch_names
 from fusedformer.transformer import Packed, Transformer, TransformerConfig
-from fusedformer.transformer.cache import CachedDecoder
 from fusedformer.transformer.config import Recipe
+from fusedformer.transformer.decoding.cache import CachedDecoder
+from fusedformer.transformer.decoding.search import Search, _largest, beam_search
 from fusedformer.transformer.errors import InputError
-from fusedformer.transformer.layers import dropout, sinusoids
-from fusedformer.transformer.search import Search, _largest, beam_search
-from fusedformer.transformer.tokenizer import BEGIN, END, UNKNOWN
-from fusedformer.transformer.training import learning_rate
+from fusedformer.transformer.model.layers import dropout, sinusoids
+from fusedformer.transformer.model.special_tokens import BEGIN, END, UNKNOWN
+from fusedformer.transformer.training.trainer import learning_rate
 
 VARIATIONS = [{}, {"norm": "pre"}, {"positions": "learned"}, {"heads": 3, "d_k": 5, "d_v": 12}]
 

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from runs import SMALL, run_cli, train_arguments, write_text
 
 from fusedformer.transformer import Transformer, Translator
-from fusedformer.transformer.batches import shuffled
+from fusedformer.transformer.data.batches import shuffled
 from fusedformer.transformer.errors import InputError, TrainingError
 from fusedformer.transformer.run_folder import RunFolder, load_tensors
 from fusedformer.transformer.training import train
@@ -32,7 +32,7 @@ def text(tmp_path):
 
 @pytest.fixture(autouse=True)
 def _no_plots():
-    with mock.patch("fusedformer.transformer.training.plot_run"):
+    with mock.patch("fusedformer.transformer.training.trainer.plot_run"):
         yield
 
 
@@ -184,7 +184,7 @@ def test_the_model_is_the_average_of_the_last_checkpoints(text, tmp_path):
 def test_early_stopping_keeps_the_best_model(text, tmp_path):
     scores = [{"valid_bleu": bleu, "valid_loss": 9 - bleu} for bleu in (1, 3, 2, 2)]
     settings = SMALL | {"validate_every": 2, "patience": 2}
-    with mock.patch("fusedformer.transformer.training.validate", side_effect=scores):
+    with mock.patch("fusedformer.transformer.training.trainer.validate", side_effect=scores):
         assert train(text, tmp_path / "run", valid=text, **settings).progress.step == 8
     train(text, tmp_path / "best", max_steps=4, **settings)
     torch.testing.assert_close(

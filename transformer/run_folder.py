@@ -12,9 +12,9 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from fusedformer.transformer.data.tokenizer import Tokenizer
 from fusedformer.transformer.errors import InputError
 from fusedformer.transformer.files import PARTIAL, write_bytes
-from fusedformer.transformer.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 Weights = dict[str, Tensor]

@@ -10,8 +10,8 @@ from fusedformer.benchmarks.row_cases import norm_case, softmax_case
 from fusedformer.benchmarks.timing import Session
 from fusedformer.benchmarks.workload import DTYPES
 from fusedformer.commands.options import add_device
+from fusedformer.transformer.devices import choose_device
 from fusedformer.transformer.errors import InputError
-from fusedformer.transformer.processes import choose_device
 
 
 def declare(parser: ArgumentParser) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 from fusedformer.benchmarks import suites, tables
 from fusedformer.benchmarks.timing import Session
 from fusedformer.commands.options import add_device
-from fusedformer.transformer import Translator, number_words
-from fusedformer.transformer.processes import choose_device
+from fusedformer.transformer import Translator
+from fusedformer.transformer.data import number_words
+from fusedformer.transformer.devices import choose_device
 from fusedformer.transformer.training import train
 
 _CASES = {

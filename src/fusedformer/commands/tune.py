@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fusedformer.benchmarks.timing import Session
 from fusedformer.commands.options import add_device
+from fusedformer.transformer.devices import choose_device
 from fusedformer.transformer.errors import InputError
-from fusedformer.transformer.processes import choose_device
 
 
 def declare(parser: ArgumentParser) -> None:

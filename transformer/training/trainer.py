@@ -15,19 +15,20 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from fusedformer.transformer import checkpoint
-from fusedformer.transformer.batches import Batch, in_pieces, next_pairs
 from fusedformer.transformer.config import Limits, Recipe, TransformerConfig
-from fusedformer.transformer.corpus import Corpus
+from fusedformer.transformer.data.batches import Batch, in_pieces, next_pairs
+from fusedformer.transformer.data.corpus import Corpus
+from fusedformer.transformer.data.text import ParallelText
+from fusedformer.transformer.decoding.translator import Translator
+from fusedformer.transformer.devices import choose_device
 from fusedformer.transformer.errors import InputError, TrainingError
-from fusedformer.transformer.model import Transformer
+from fusedformer.transformer.model.transformer import Transformer
 from fusedformer.transformer.plots import plot_run
-from fusedformer.transformer.preparation import prepare
-from fusedformer.transformer.processes import Team, choose_device, deferred_signals, joined
 from fusedformer.transformer.run_folder import RunFolder, load_tensors, save_tensors
-from fusedformer.transformer.text import ParallelText
-from fusedformer.transformer.translator import Translator
-from fusedformer.transformer.validation import validate
+from fusedformer.transformer.training import checkpoint
+from fusedformer.transformer.training.preparation import prepare
+from fusedformer.transformer.training.processes import Team, deferred_signals, joined
+from fusedformer.transformer.training.validation import validate
 
 PathPair = tuple[str | os.PathLike, str | os.PathLike]
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedformer.transformer.corpus import Corpus
-from fusedformer.transformer.packing import Packed
-from fusedformer.transformer.tokenizer import BEGIN
+from fusedformer.transformer.data.corpus import Corpus
+from fusedformer.transformer.model.packing import Packed
+from fusedformer.transformer.model.special_tokens import BEGIN
 
 
 class Batch(NamedTuple):

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, fields
 
 import torch
 
-from fusedformer.transformer.model import Transformer
+from fusedformer.transformer.model.transformer import Transformer
 from fusedformer.transformer.run_folder import RunFolder, Weights, load_tensors, save_tensors
 
 # Older checkpoints than this share of the run are too much worse to help an average.

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fusedformer.transformer.data.text import ParallelText
+from fusedformer.transformer.data.tokenizer import Tokenizer
 from fusedformer.transformer.files import atomic_write
-from fusedformer.transformer.text import ParallelText
-from fusedformer.transformer.tokenizer import END, Tokenizer
+from fusedformer.transformer.model.special_tokens import END
 
 _PAIRS_AT_ONCE = 4096
 _TOKEN, _OFFSET = np.dtype("<i4"), np.dtype("<i8")

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 import fusedformer as ff
-from fusedformer.transformer.cache import CachedDecoder
 from fusedformer.transformer.config import Settings, setting
+from fusedformer.transformer.decoding.cache import CachedDecoder
 from fusedformer.transformer.errors import InputError
-from fusedformer.transformer.model import Transformer
-from fusedformer.transformer.packing import Packed
-from fusedformer.transformer.tokenizer import BEGIN, END
+from fusedformer.transformer.model.packing import Packed
+from fusedformer.transformer.model.special_tokens import BEGIN, END
+from fusedformer.transformer.model.transformer import Transformer
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ from typing import Self
 
 import sentencepiece
 
+from fusedformer.transformer.data.text import ParallelText
 from fusedformer.transformer.errors import InputError
-from fusedformer.transformer.text import ParallelText
+from fusedformer.transformer.model.special_tokens import BEGIN, END, UNKNOWN
 
-# Packed batches need no padding token.
-UNKNOWN, BEGIN, END = 0, 1, 2
 # A larger corpus is sampled evenly, which bounds the memory that learning takes.
 _MOST_PAIRS = 500_000
 

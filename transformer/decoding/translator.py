@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 import torch
 
 from fusedformer.transformer.config import TransformerConfig
+from fusedformer.transformer.data.tokenizer import Tokenizer
+from fusedformer.transformer.decoding.search import Hypothesis, Search, beam_search
+from fusedformer.transformer.devices import choose_device
 from fusedformer.transformer.errors import InputError
-from fusedformer.transformer.model import Transformer
-from fusedformer.transformer.packing import Packed
+from fusedformer.transformer.model.packing import Packed
+from fusedformer.transformer.model.special_tokens import BEGIN, END
+from fusedformer.transformer.model.transformer import Transformer
 from fusedformer.transformer.plots import plot_heads
-from fusedformer.transformer.processes import choose_device
 from fusedformer.transformer.run_folder import RunFolder, load_tensors
-from fusedformer.transformer.search import Hypothesis, Search, beam_search
-from fusedformer.transformer.tokenizer import BEGIN, END, Tokenizer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

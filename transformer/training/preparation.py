@@ -5,12 +5,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from fusedformer.transformer.config import Limits, Recipe, TransformerConfig
-from fusedformer.transformer.corpus import Corpus, fate
+from fusedformer.transformer.data.corpus import Corpus, fate
+from fusedformer.transformer.data.text import ParallelText
+from fusedformer.transformer.data.tokenizer import Tokenizer
 from fusedformer.transformer.errors import InputError
 from fusedformer.transformer.files import write_bytes
 from fusedformer.transformer.run_folder import RunFolder
-from fusedformer.transformer.text import ParallelText
-from fusedformer.transformer.tokenizer import Tokenizer
 
 DEFAULT_PRESET = "tiny"
 

@@ -5,10 +5,10 @@ from itertools import islice
 import numpy as np
 import torch
 
-from fusedformer.transformer.batches import Batch, in_pieces
-from fusedformer.transformer.corpus import Corpus
-from fusedformer.transformer.text import ParallelText
-from fusedformer.transformer.translator import Translator
+from fusedformer.transformer.data.batches import Batch, in_pieces
+from fusedformer.transformer.data.corpus import Corpus
+from fusedformer.transformer.data.text import ParallelText
+from fusedformer.transformer.decoding.translator import Translator
 
 # Decoding is slow, and this many sentences settle BLEU well enough.
 _MOST_TRANSLATED = 3000

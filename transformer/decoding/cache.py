@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import fusedformer as ff
-from fusedformer.transformer.model import Transformer
-from fusedformer.transformer.packing import Packed
+from fusedformer.transformer.model.packing import Packed
+from fusedformer.transformer.model.transformer import Transformer
 
 _FIRST_CAPACITY = 16  # steps
 

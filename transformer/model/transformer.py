@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import fusedformer as ff
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.errors import InputError
-from fusedformer.transformer.layers import (
+from fusedformer.transformer.model.layers import (
     Attend,
     DecoderLayer,
     EncoderLayer,
@@ -18,8 +18,8 @@ from fusedformer.transformer.layers import (
     dropout,
     sinusoids,
 )
-from fusedformer.transformer.packing import Packed
-from fusedformer.transformer.tokenizer import UNKNOWN
+from fusedformer.transformer.model.packing import Packed
+from fusedformer.transformer.model.special_tokens import UNKNOWN
 
 # Each decoder layer's keys and values for the source.
 Memory = list[list[Tensor]]
