@@ -56,6 +56,12 @@ def test_a_shape_of_ones_own(capsys, tmp_path, arguments):
     assert f"{row['ratio']:.2f}x" in out
 
 
+def test_every_shape_is_measured(capsys, tmp_path):
+    with mock.patch("fusedformer.benchmarks.report.write_report"):
+        bench(capsys, tmp_path, "softmax", "--shape=70,9", "--shape=5,3")
+    assert len(json.loads((tmp_path / "results.json").read_text())["suites"]["softmax"]) == 2
+
+
 def test_a_case_too_large_for_memory_is_reported(capsys, tmp_path):
     row, _ = bench(capsys, tmp_path, "attention", "--shape=4096,64,65536,65536,64")
     assert row["status"] == "out of memory"

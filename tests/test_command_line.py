@@ -4,17 +4,23 @@ import gzip
 import hashlib
 import io
 import json
+import select
+import subprocess
+import sys
 import threading
+import unicodedata
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from unittest import mock
 
 import pytest
+import torch
 from runs import run_cli, train_arguments, write_text
 
 from fusedformer.cli import main
-from fusedformer.transformer import Translator
+from fusedformer.transformer import Packed, Translator
 from fusedformer.transformer.data import multi30k
-from fusedformer.transformer.data.text import read_lines
+from fusedformer.transformer.model.special_tokens import BEGIN, END
 
 
 @pytest.fixture(scope="module")
@@ -95,25 +101,95 @@ def test_attention_plots(run, kind):
     figure.savefig(io.BytesIO())
 
 
+def test_a_string_is_one_sentence(run):
+    translator = Translator.load(run)
+    assert translator.n_best("forty two", n_best=2) == translator.n_best(["forty two"], n_best=2)
+    assert translator.log_probabilities("six", "6") == translator.log_probabilities(["six"], ["6"])
+    assert translator.translate("  forty two\t") == translator.translate("forty two")
+
+
+def test_a_line_on_a_pipe_is_answered_at_once(run):
+    command = [sys.executable, "-m", "fusedformer", "translate", run]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+    ) as child:
+        for line in ("twelve", "", "ninety"):
+            child.stdin.write(f"{line}\n".encode())
+            assert select.select([child.stdout], [], [], 300)[0]
+            assert child.stdout.readline().decode() == Translator.load(run).translate(line) + "\n"
+    assert child.returncode == 0
+
+
+def test_log_probabilities_of_given_pairs(run, capsys, monkeypatch, tmp_path):
+    sources = ["ninety", "six hundred one", "", "two " * 40]
+    translator = Translator.load(run)
+    targets = [*translator.translate(sources[:2]), "", "\u20ac" * 20]
+    expected = []
+    for pair in translator.tokenizer.encode_pairs(list(zip(sources, targets, strict=True))):
+        source, labels = (Packed.of([[*x, END]], translator.model.embedding.device) for x in pair)
+        log_p = translator.model(source, labels.shifted(BEGIN)).double().log_softmax(1)
+        expected += [log_p.gather(1, labels.tokens[:, None]).sum().item(), len(labels.tokens)]
+    (tmp_path / "targets").write_text("\n".join(targets))
+    joined = "\n".join(map("\t".join, zip(sources, targets, strict=True)))
+    for content, files in ((joined, []), ("\n".join(sources), [tmp_path / "targets"])):
+        lines = translate(run, capsys, monkeypatch, content.encode(), "--score", *files)
+        found = [float(x) for line in lines for x in line.split("\t")]
+        assert found == pytest.approx(expected, rel=1e-5, abs=1e-3)
+    assert translator.n_best("ninety", alpha=0)[0][0].score == pytest.approx(expected[0], abs=1e-3)
+
+
+def test_every_input_is_translated(run, capsys):
+    once = run_cli(capsys, "translate", run, "--input", run.parent / "valid.words")[1]
+    assert (
+        run_cli(capsys, "translate", run, *["--input", run.parent / "valid.words"] * 2)[1]
+        == 2 * once
+    )
+
+
+def test_impossible_requests_get_a_message(run, capsys, tmp_path):
+    assert "alpha must be" in run_cli(capsys, "translate", run, "--alpha", 1000)[2]
+    with mock.patch("torch.randn", side_effect=lambda *_: torch.empty(2**60, dtype=torch.int8)):
+        code, _, error = run_cli(capsys, *train_arguments(write_text(tmp_path), tmp_path / "run"))
+    assert (code, list(tmp_path.glob("run/*"))) == (1, [])
+    assert "out of memory" in error
+
+
+def score(capsys, tmp_path, hypothesis, *references, options=()):
+    for index, text in enumerate((hypothesis, *references)):
+        (tmp_path / str(index)).write_text(text)
+        options = [*options, "--ref" if index else "--hyp", tmp_path / str(index)]
+    return run_cli(capsys, "score", *options)[1].splitlines()
+
+
 @pytest.mark.parametrize(
-    ("name", "content"),
+    ("text", "tokenisation"),
     [
-        ("plain", b"a b\n\nc\n"),
-        ("bom", b"\xef\xbb\xbfa b\n\nc\n"),
-        ("crlf", b"a b\r\n\r\nc\r\n"),
-        ("unended", b"a b\n\nc"),
-        ("zipped.gz", gzip.compress(b"a b\n\nc\n", mtime=0)),
+        ("我们今天在 Berlin 的公园里散步。", "zh"),
+        ("今日は公園を散歩しました。", "char"),
+        ("วันนี้เราไปเดินเล่นที่สวน", "char"),
+        ("오늘 우리는 공원에서 산책을 했다.", "13a"),
+        ("Zwölf Männer üben für das Café in 北京.", "13a"),
     ],
 )
-def test_files_as_people_save_them(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    assert list(read_lines(tmp_path / name)) == ["a b", "", "c"]
+def test_a_text_scores_100_against_itself(capsys, tmp_path, text, tokenisation):
+    bleu, chrf = score(capsys, tmp_path, text, unicodedata.normalize("NFD", text) + "\n\n")
+    assert (bleu.split()[2], chrf.split()[2]) == ("100.00", "100.00")
+    assert f"tok:{tokenisation}|" in bleu
+
+
+def test_every_reference_counts(capsys, tmp_path):
+    texts = ["a b c d\ne f g h", "a b c d\nw x y z", "w x y z\ne f g h"]
+    bleu = score(capsys, tmp_path, *texts, options=["--tokenize", "intl"])[0]
+    assert bleu.startswith("BLEU = 100.00  nrefs:2|")
+    assert "tok:intl" in bleu
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("short", b"1\n", "short has 1;"),
+        ("unmarked", "1\n2\n".encode("utf-16-le"), "unmarked, line 1: zero bytes, as in UTF-16"),
+        ("unended mac", b"1\r2", "bare CR"),
         ("latin", b"1\nab\xe4\n", "latin, line 2, byte 3: not UTF-8"),
         ("wide", "1\n2\n".encode("utf-16"), "wide, line 1, byte 1: not UTF-8"),
         ("cut.gz", gzip.compress(b"1\n2\n", mtime=0)[:-9], "cut.gz is not a whole gzip file"),

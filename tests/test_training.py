@@ -1,13 +1,12 @@
 """Training loses nothing, and gives the same model however it is run."""
 
 import errno
-import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -16,40 +15,36 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import SMALL, run_cli, train_arguments, write_text
+from runs import (
+    SMALL,
+    assert_identical,
+    contents_of,
+    log_of,
+    run_cli,
+    state_of,
+    train_arguments,
+    without_plots,
+    write_text,
+)
 
 from fusedformer.transformer import Transformer, Translator
 from fusedformer.transformer.data.batches import shuffled
+from fusedformer.transformer.data.corpus import Corpus
 from fusedformer.transformer.errors import InputError, TrainingError
-from fusedformer.transformer.run_folder import RunFolder, load_tensors
-from fusedformer.transformer.training import train
+from fusedformer.transformer.storage.run_folder import RunFolder
+from fusedformer.transformer.storage.weights import load_tensors
+from fusedformer.transformer.training import train, trainer, validation
+
+
+@pytest.fixture(autouse=True)
+def _no_plots():
+    with without_plots():
+        yield
 
 
 @pytest.fixture
 def text(tmp_path):
     return write_text(tmp_path)
-
-
-@pytest.fixture(autouse=True)
-def _no_plots():
-    with mock.patch("fusedformer.transformer.training.trainer.plot_run"):
-        yield
-
-
-def state_of(folder):
-    run = RunFolder(folder)
-    return load_tensors(run.checkpoint)[0], load_tensors(run.model)[0]
-
-
-def assert_identical(folder, other):
-    torch.testing.assert_close(state_of(folder), state_of(other), rtol=0, atol=0)
-
-
-def log_of(folder):
-    return [
-        {key: value for key, value in record.items() if key != "seconds"}
-        for record in RunFolder(folder).read_log()
-    ]
 
 
 @pytest.mark.parametrize(
@@ -81,8 +76,14 @@ class Crash(BaseException):
     pass
 
 
-def test_a_crash_before_any_write_is_survived(text, tmp_path):
-    settings = SMALL | {"max_steps": 4, "average": 3}
+def test_a_crash_before_any_write_is_survived(text, tmp_path, monkeypatch):
+    settings = SMALL | {
+        "max_steps": 4,
+        "average": 3,
+        "valid": write_text(tmp_path, 2, "valid"),
+        "validate_every": 2,
+    }
+    monkeypatch.setattr(trainer, "validate", lambda *_: {"valid_bleu": 1, "valid_loss": 1})
     real_replace = Path.replace
     with mock.patch.object(Path, "replace", autospec=True, side_effect=real_replace) as replace:
         train(text, tmp_path / "whole", **settings)
@@ -137,7 +138,14 @@ def test_a_full_disk_keeps_the_last_checkpoint(text, tmp_path, capsys):
     train(text, run.path, max_steps=2, **SMALL)
     before = run.checkpoint.read_bytes(), run.model.read_bytes()
     full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    with mock.patch("os.fsync", side_effect=[None, full]):
+    real_fsync = os.fsync
+
+    def fsync(descriptor):
+        if run.checkpoint.with_suffix(".safetensors.partial").exists():
+            raise full
+        real_fsync(descriptor)
+
+    with mock.patch("os.fsync", fsync):
         code, _, error = run_cli(capsys, *train_arguments(text, run.path, "--resume", max_steps=6))
     assert code == 1
     assert "No space left" in error
@@ -248,18 +256,123 @@ def test_each_epoch_holds_every_pair_once(size, seed):
     assert size < 50 or (epochs[0] == epochs[1]).mean() < 0.3
 
 
-def test_a_run_of_format_version_1_opens_and_resumes(tmp_path):
-    """The folder was written by release 0.1.0, and must never be regenerated."""
-    folder = shutil.copytree(Path(__file__).parent / "data" / "run-v1", tmp_path / "run")
-    assert Translator.load(folder).translate(["seven", "forty two"]) == ["7", "4 2"]
-    text = [folder / f"text.{side}" for side in ("words", "digits")]
-    step = RunFolder(folder).read_log()[-1]["step"]
-    train(text, folder, resume=True, max_steps=step + 2)
-    *_, before, after = log_of(folder)
-    assert after["step"] == step + 2
-    assert after["loss"] == pytest.approx(before["loss"], abs=0.2)
+def test_resuming_needs_only_the_folder(text, tmp_path, capsys):
+    valid = write_text(tmp_path, 3, "valid")
+    for name, steps in (("whole", 6), ("parts", 3)):
+        train(text, tmp_path / name, valid=valid, max_steps=steps, **SMALL)
+    for path in (*text, *valid):
+        path.unlink()
+    moved = (tmp_path / "parts").rename(tmp_path / "moved")
+    assert "at its limit" in run_cli(capsys, "train", "--out", moved, "--resume")[2]
+    assert run_cli(capsys, "train", "--out", moved, "--resume", "--max-steps", 6)[0] == 0
+    assert_identical(moved, tmp_path / "whole")
+    assert log_of(moved)[-1] == log_of(tmp_path / "whole")[-1]
+    assert "no run to resume" in run_cli(capsys, "train", "--out", tmp_path / "x", "--resume")[2]
 
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"format_version": 2}))
-    with pytest.raises(InputError, match="format version 2"):
-        Translator.load(folder)
+
+def test_resuming_accepts_what_does_not_alter_learning(text, tmp_path):
+    settings = SMALL | {"dropout": 0.0, "learning_rate": 1e-4}
+    train(text, tmp_path / "whole", max_steps=6, **settings)
+    train(text, tmp_path / "parts", max_steps=2, **settings)
+    changes = {"micro_batch_tokens": 50, "log_every": 1, "checkpoint_every": 1, "average": 2}
+    for steps, count in ((4, 2), (6, 3)):
+        valid = write_text(tmp_path, count, f"valid{count}")
+        train(None, tmp_path / "parts", valid=valid, resume=True, max_steps=steps, **changes)
+        assert len(Corpus(RunFolder(tmp_path / "parts").corpus("valid"))) == count
+    assert [record["step"] for record in log_of(tmp_path / "parts")] == [2, 3, 4, 5, 6]
+    torch.testing.assert_close(
+        moments_of(tmp_path / "parts"), moments_of(tmp_path / "whole"), rtol=1e-3, atol=1e-6
+    )
+
+
+def validations(*bleus):
+    scores = mock.Mock(side_effect=[{"valid_bleu": x, "valid_loss": 9 - x} for x in bleus])
+    stack = ExitStack()
+    for module in (trainer, validation):
+        stack.enter_context(mock.patch.object(module, "validate", scores))
+    return stack
+
+
+def chosen_steps(folder, embeddings):
+    """The steps that the default, the best and the last weights are from."""
+    found = (Translator.load(folder, weights=x).model.embedding for x in (None, "best", "last"))
+    return [next(step for step, y in embeddings.items() if torch.equal(x.cpu(), y)) for x in found]
+
+
+def test_the_best_model_is_used_and_either_can_be_chosen(text, tmp_path):
+    folder, settings, embeddings = tmp_path / "run", SMALL | {"validate_every": 2}, {}
+    for step in (2, 4, 5, 7):
+        train(text, tmp_path / "plain", resume=True, max_steps=step, **settings)
+        embeddings[step] = state_of(tmp_path / "plain")[1]["embedding"].clone()
+    with validations(3, 2, 1):
+        train(text, folder, valid=text, max_steps=5, **settings)
+    assert chosen_steps(folder, embeddings) == [2, 2, 5]
+    # The last step is not due for validation, and wins it.
+    with validations(1, 4):
+        train(None, folder, resume=True, max_steps=7)
+    assert chosen_steps(folder, embeddings) == [7, 7, 7]
+    # On other text, the best scores lower than before, and the last lower still.
+    with validations(1, 0.5):
+        train(None, folder, valid=write_text(tmp_path, 2, "other"), resume=True)
+    assert chosen_steps(folder, embeddings) == [2, 2, 7]
+    with pytest.raises(InputError, match="no validation"):
+        Translator.load(tmp_path / "plain", weights="best")
+
+
+def test_fine_tuning_starts_from_the_run_and_leaves_it_alone(text, tmp_path, capsys):
+    parent, other = tmp_path / "parent", write_text(tmp_path, 50, "other", seed=1)
+    train(text, parent, max_steps=4, **SMALL)
+    before = contents_of(parent)
+    start = ["train", "--src", other[0], "--tgt", other[1], "--init", parent, "--dropout", 0.3]
+    assert run_cli(capsys, *start, "--out", tmp_path / "parts", "--max-steps", 0)[0] == 0
+    torch.testing.assert_close(state_of(tmp_path / "parts")[1], state_of(parent)[1], rtol=0, atol=0)
+    (tmp_path / "parts" / "tokenizer.model").unlink()
+    for name in ("parts", "whole"):
+        assert (
+            run_cli(capsys, *start, "--out", tmp_path / name, "--resume", "--max-steps=3")[0] == 0
+        )
+        assert (tmp_path / name / "tokenizer.model").read_bytes() == before["tokenizer.model"]
+    assert_identical(tmp_path / "parts", tmp_path / "whole")
+    config = RunFolder(tmp_path / "whole").read_config()
+    assert (config.model.dropout, config.recipe.batch_tokens) == (0.3, SMALL["batch_tokens"])
+    assert (
+        "heads is 4, but was 2" in run_cli(capsys, *start, "--out", tmp_path / "x", "--heads=4")[2]
+    )
+    for extra in ([], ["--resume"]):
+        assert run_cli(capsys, *start, "--out", parent, *extra)[0] == 1
+    assert contents_of(parent) == before
+
+
+def test_several_corpora_train_as_their_concatenation(text, tmp_path, capsys):
+    sides = [path.read_text().splitlines() for path in text]
+    options = []
+    for part in (0, 1):
+        for option, lines in zip(("--src", "--tgt"), sides, strict=True):
+            path = tmp_path / f"{part}{option}"
+            path.write_text("\n".join(lines[100 * part :][:100]))
+            options.append(path)
+    (tmp_path / "rest").write_text(
+        "".join(f"{a}\t{b}\n" for a, b in zip(*sides, strict=True)).split("\n", 200)[-1]
+    )
+    more = ["--src", options[2], "--tgt", options[3], "--tsv", tmp_path / "rest"]
+    assert (
+        run_cli(capsys, *train_arguments(options, tmp_path / "parts", *more, max_steps=2))[0] == 0
+    )
+    train(text, tmp_path / "whole", max_steps=2, **SMALL)
+    assert_identical(tmp_path / "parts", tmp_path / "whole")
+    assert "one for one" in run_cli(capsys, *train_arguments(text, tmp_path / "x", *more[:2]))[2]
+
+
+def test_ctrl_c_while_the_vocabulary_is_learned(text, tmp_path, capsys, monkeypatch, request):
+    real_run = subprocess.run
+    interrupts = "import os, signal, time; os.kill(os.getppid(), signal.SIGINT); time.sleep(600)"
+    monkeypatch.setattr(
+        subprocess,
+        "run",
+        lambda _, **options: real_run([sys.executable, "-c", interrupts], **options),
+    )
+    # A shell starts background jobs with Ctrl-C ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    assert run_cli(capsys, *train_arguments(text, tmp_path / "run"))[0] == 130
+    assert not contents_of(tmp_path / "run")

@@ -1,14 +1,16 @@
 """The model's shape and the training recipe, with their presets."""
 
-import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from fusedformer.transformer.errors import InputError
 
+# No memory holds such sizes, and their products would overflow before that was found out.
+_TOO_WIDE = 2**24
+
 
 def setting(
-    default: Any, help: str, low: float = 1, high: float = math.inf, choices: tuple = ()
+    default: Any, help: str, low: float = 1, high: float = 2**63, choices: tuple = ()
 ) -> Any:
     """A field that is also a command-line option and a key of the TOML file."""
     return field(default=default, metadata={"help": help, "range": (low, high), "choices": choices})
@@ -26,7 +28,7 @@ class Settings:
             if choices and value not in choices:
                 raise InputError(f"{item.name} must be one of {', '.join(choices)}, not {value!r}")
             if kind in (int, float) and not low <= value < high:
-                below = f" and below {high}" if high < math.inf else ""
+                below = f" and below {high}" if value >= high else ""
                 raise InputError(f"{item.name} must be at least {low}{below}, not {value}")
 
     @classmethod
@@ -47,19 +49,21 @@ class Settings:
 class TransformerConfig(Settings):
     """The defaults are the paper's base model, and the fields are the columns of its Table 3."""
 
-    vocab_size: int = setting(37000, "tokens in the joint vocabulary, at most")
+    vocab_size: int = setting(37000, "tokens in the joint vocabulary, at most", 1, _TOO_WIDE)
     layers: int = setting(6, "layers in the encoder, and in the decoder")
-    d_model: int = setting(512, "width of the model")
-    d_ff: int = setting(2048, "inner width of the feed-forward blocks")
-    heads: int = setting(8, "attention heads")
-    d_k: int = setting(0, "size of a head's queries and keys; 0 is d_model / heads", 0)
-    d_v: int = setting(0, "size of a head's values; 0 is d_model / heads", 0)
+    d_model: int = setting(512, "width of the model", 1, _TOO_WIDE)
+    d_ff: int = setting(2048, "inner width of the feed-forward blocks", 1, _TOO_WIDE)
+    heads: int = setting(8, "attention heads", 1, 2**12)
+    d_k: int = setting(0, "size of a head's queries and keys; 0 is d_model / heads", 0, 2**12)
+    d_v: int = setting(0, "size of a head's values; 0 is d_model / heads", 0, 2**12)
     dropout: float = setting(0.1, "dropout on embeddings and residual branches", 0, 1)
     attention_dropout: float = setting(0.0, "dropout on attention weights", 0, 1)
     word_dropout: float = setting(0.0, "share of input tokens replaced by the unknown token", 0, 1)
     norm: str = setting("post", "where layer norm goes", choices=("post", "pre"))
     positions: str = setting("sinusoidal", "position encoding", choices=("sinusoidal", "learned"))
-    max_length: int = setting(256, "most tokens in a training sentence, and learned positions", 2)
+    max_length: int = setting(
+        256, "most tokens in a training sentence, and learned positions", 2, _TOO_WIDE
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,61 +1,82 @@
 """A parallel corpus, tokenised once into memory-mapped files."""
 
+import hashlib
 from collections import Counter
-from itertools import chain, islice
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from fusedformer.transformer.data.text import ParallelText
+from fusedformer.transformer.data.text import ParallelText, in_blocks
 from fusedformer.transformer.data.tokenizer import Tokenizer
 from fusedformer.transformer.files import atomic_write
 from fusedformer.transformer.model.special_tokens import END
 
-_PAIRS_AT_ONCE = 4096
 _TOKEN, _OFFSET = np.dtype("<i4"), np.dtype("<i8")
 
 
-def fate(source: list[int], target: list[int], max_length: int) -> str:
-    if not source or not target:
-        return "empty"
-    return "too long" if max(len(source), len(target)) + 1 > max_length else "kept"
+def kept_sentences(
+    text: ParallelText, tokenizer: Tokenizer, max_length: int, counts: Counter[str]
+) -> Iterator[list[list[int]]]:
+    """Blocks of alternating sources and targets. Counts pairs as "kept", "empty" or "too long"."""
+    for block in in_blocks(text.pairs()):
+        kept = []
+        for source, target in tokenizer.encode_pairs(block):
+            if not source or not target:
+                counts["empty"] += 1
+            elif max(len(source), len(target)) + 1 > max_length:
+                counts["too long"] += 1
+            else:
+                counts["kept"] += 1
+                kept += [[*source, END], [*target, END]]
+        if kept:
+            yield kept
+
+
+def corpus_files(stem: Path) -> list[Path]:
+    return [stem.with_suffix(".tokens"), stem.with_suffix(".offsets")]
 
 
 class Corpus:
     """Sources and targets alternate in one array of tokens. Each ends with the end token."""
 
     def __init__(self, stem: Path) -> None:
-        self._tokens = np.asarray(np.memmap(stem.with_suffix(".tokens"), _TOKEN, "r"))
-        self._offsets = np.asarray(np.memmap(stem.with_suffix(".offsets"), _OFFSET, "r"))
-
-    @staticmethod
-    def exists(stem: Path) -> bool:
-        return stem.with_suffix(".offsets").exists() and stem.with_suffix(".tokens").exists()
+        tokens, offsets = corpus_files(stem)
+        self._tokens = np.asarray(np.memmap(tokens, _TOKEN, "r"))
+        self._offsets = np.asarray(np.memmap(offsets, _OFFSET, "r"))
 
     @staticmethod
     def write(
         stem: Path, text: ParallelText, tokenizer: Tokenizer, max_length: int
     ) -> Counter[str]:
-        """Counts the pairs by their `fate`."""
+        """Gives the counts of `kept_sentences`."""
         counts: Counter[str] = Counter()
-        pairs, total = text.pairs(), 0
-        with (
-            atomic_write(stem.with_suffix(".offsets")) as offsets,
-            atomic_write(stem.with_suffix(".tokens")) as tokens,
-        ):
-            offsets.write(np.zeros(1, _OFFSET).tobytes())
-            while lines := list(chain.from_iterable(islice(pairs, _PAIRS_AT_ONCE))):
-                encoded, kept = tokenizer.encode(lines), []
-                for source, target in zip(encoded[::2], encoded[1::2], strict=True):
-                    verdict = fate(source, target, max_length)
-                    counts[verdict] += 1
-                    if verdict == "kept":
-                        kept += [[*source, END], [*target, END]]
-                ends = total + np.cumsum([len(sentence) for sentence in kept], dtype=_OFFSET)
-                total = ends[-1] if kept else total
+        tokens_path, offsets_path = corpus_files(stem)
+        with atomic_write(offsets_path) as offsets, atomic_write(tokens_path) as tokens:
+            ends = np.zeros(1, _OFFSET)
+            offsets.write(ends.tobytes())
+            for kept in kept_sentences(text, tokenizer, max_length, counts):
+                ends = ends[-1] + np.cumsum([len(sentence) for sentence in kept], dtype=_OFFSET)
                 tokens.write(np.fromiter(chain.from_iterable(kept), _TOKEN).tobytes())
                 offsets.write(ends.tobytes())
         return counts
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256(self._offsets.data)
+        digest.update(self._tokens.data)
+        return digest.hexdigest()
+
+    def is_well_formed(self, vocab_size: int) -> bool:
+        """Whether the offsets cut the tokens into whole pairs."""
+        tokens, offsets = self._tokens, self._offsets
+        return bool(
+            len(offsets) % 2
+            and (offsets[0], offsets[-1]) == (0, len(tokens))
+            and (np.diff(offsets) > 1).all()
+            and (tokens[offsets[1:] - 1] == END).all()
+            and 0 <= tokens.min() <= tokens.max() < vocab_size
+        )
 
     def __len__(self) -> int:
         return len(self._offsets) // 2

@@ -18,9 +18,9 @@ from fusedformer.transformer.model.transformer import Transformer
 @dataclass(frozen=True)
 class Search(Settings):
     beam: int = setting(4, "beam size; 1 is greedy", 1, 1024)
-    alpha: float = setting(0.6, "a score is log p / ((5 + length) / 6)^alpha", 0)
+    alpha: float = setting(0.6, "a score is log p / ((5 + length) / 6)^alpha", 0, 10)
     extra_length: int = setting(
-        50, "the output has at most this many tokens more than the input", 0
+        50, "the output has at most this many tokens more than the input", 0, 10_000
     )
     n_best: int = setting(1, "translations per line; above 1, printed with line number and score")
     batch_size: int = setting(256, "sentences decoded together")

@@ -1,12 +1,13 @@
 """Text in, text out."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 
 import torch
 
-from fusedformer.transformer.config import TransformerConfig
+import fusedformer as ff
 from fusedformer.transformer.data.tokenizer import Tokenizer
 from fusedformer.transformer.decoding.search import Hypothesis, Search, beam_search
 from fusedformer.transformer.devices import choose_device
@@ -15,18 +16,25 @@ from fusedformer.transformer.model.packing import Packed
 from fusedformer.transformer.model.special_tokens import BEGIN, END
 from fusedformer.transformer.model.transformer import Transformer
 from fusedformer.transformer.plots import plot_heads
-from fusedformer.transformer.run_folder import RunFolder, load_tensors
+from fusedformer.transformer.storage.weights import load_model
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Batches of long sentences hold fewer, to bound the cache.
 _TOKENS_PER_SENTENCE = 32
+# Byte tokens can spell these, and a translation is one line.
+_LINE_ENDS = str.maketrans("\n\r", "  ")
 
 
 class Translation(NamedTuple):
     text: str
     score: float
+
+
+class Likelihood(NamedTuple):
+    log_probability: float
+    tokens: int  # in the target, with the end token
 
 
 class Translator:
@@ -36,21 +44,15 @@ class Translator:
         self.model, self.tokenizer = model.eval(), tokenizer
 
     @classmethod
-    def load(cls, folder: str | os.PathLike, device: str | torch.device | None = None) -> Self:
-        run = RunFolder(folder)
-        config = TransformerConfig(**run.read_config()["model"])
-        if not run.model.exists():
-            raise InputError(f"{run.path} has no {run.model.name}")
-        # The random start is about to be replaced, and must not use up the caller's draws.
-        with torch.random.fork_rng([]):
-            model = Transformer(config)
-        try:
-            model.load_state_dict(load_tensors(run.model)[0])
-        except RuntimeError as error:
-            raise InputError(f"{run.model} does not fit {run.config}: {error}") from None
-        tokenizer = run.read_tokenizer()
-        if len(tokenizer) != config.vocab_size:
-            raise InputError(f"{run.tokenizer} does not fit {run.config}")
+    def load(
+        cls,
+        folder: str | os.PathLike,
+        device: str | torch.device | None = None,
+        *,
+        weights: str | None = None,
+    ) -> Self:
+        """`weights` may be "best" or "last", in place of the run's own choice."""
+        model, tokenizer = load_model(folder, weights)
         return cls(model.to(choose_device(device)), tokenizer)
 
     @overload
@@ -59,17 +61,16 @@ class Translator:
     def translate(self, text: Iterable[str], **options: Any) -> list[str]: ...
     def translate(self, text: str | Iterable[str], **options: Any) -> str | list[str]:
         """Translates one sentence, or each of several. A blank one gives an empty string."""
-        lines = [text] if isinstance(text, str) else text
-        best = [found[0].text for found in self.n_best(lines, **options)]
+        best = [found[0].text for found in self.n_best(text, **options)]
         return best[0] if isinstance(text, str) else best
 
-    def n_best(self, lines: Iterable[str], **options: Any) -> list[list[Translation]]:
-        """Up to `n_best` translations of each line, best first.
+    def n_best(self, lines: str | Iterable[str], **options: Any) -> list[list[Translation]]:
+        """Up to `n_best` translations of each line, best first. A string is one line.
 
         A line longer than the model's `max_length` is translated in parts, whose scores add up.
         """
         search = Search(**options)
-        parts = [self._cut(tokens) for tokens in self.tokenizer.encode(list(lines))]
+        parts = [self._cut(tokens) for tokens in self.tokenizer.encode_sources(_as_list(lines))]
         found = iter(self._search([part for line in parts for part in line], search))
         results = []
         for line in parts:
@@ -78,9 +79,44 @@ class Translator:
         return results
 
     @torch.inference_mode()
+    def log_probabilities(
+        self,
+        sources: str | Iterable[str],
+        targets: str | Iterable[str],
+        *,
+        batch_size: int = Search.batch_size,
+    ) -> list[Likelihood]:
+        """The natural log of each target's probability given its source, with no length penalty.
+
+        It is -inf for a pair that is longer than the model's learned positions.
+        """
+        sources, targets, model = _as_list(sources), _as_list(targets), self.model
+        if len(sources) != len(targets):
+            raise InputError(f"there are {len(sources)} sources but {len(targets)} targets")
+        encoded = self.tokenizer.encode_pairs(list(zip(sources, targets, strict=True)))
+        pairs = [([*source, END], [*target, END]) for source, target in encoded]
+        found = [Likelihood(-math.inf, len(target)) for _, target in pairs]
+        most = math.inf if model.learned_positions is None else model.config.max_length
+        lengths = [max(map(len, pair)) for pair in pairs]
+        for batch in _similar_lengths(lengths, Search(batch_size=batch_size).batch_size):
+            if not (batch := [index for index in batch if lengths[index] <= most]):
+                continue
+            source, labels = (
+                Packed.of([pairs[index][side] for index in batch], model.embedding.device)
+                for side in (0, 1)
+            )
+            features = model.features(source, labels.shifted(BEGIN))
+            losses = ff.linear_cross_entropy(
+                features, model.embedding, labels.tokens, reduction="none"
+            )
+            for index, loss in zip(batch, labels.pad(losses).sum(1).tolist(), strict=True):
+                found[index] = found[index]._replace(log_probability=-loss)
+        return found
+
+    @torch.inference_mode()
     def plot_attention(self, sentence: str, kind: str = "cross", **options: Any) -> "Figure":
         """Every layer's and head's "encoder", "decoder" or "cross" weights for one translation."""
-        parts = self._cut(self.tokenizer.encode([sentence])[0])
+        parts = self._cut(self.tokenizer.encode_sources([sentence])[0])
         if len(parts) != 1:
             raise InputError(
                 f"the sentence must have 1 to {self.model.config.max_length - 1} tokens"
@@ -101,7 +137,7 @@ class Translator:
 
     def _search(self, sources: list[list[int]], search: Search) -> list[list[Hypothesis]]:
         found: list[list[Hypothesis]] = [[] for _ in sources]
-        for batch in _similar_lengths(sources, search.batch_size):
+        for batch in _similar_lengths(list(map(len, sources)), search.batch_size):
             packed = Packed.of([sources[index] for index in batch], self.model.embedding.device)
             for index, hypotheses in zip(
                 batch, beam_search(self.model, packed, search), strict=True
@@ -113,14 +149,18 @@ class Translator:
 
     def _join(self, parts: tuple[Hypothesis, ...]) -> Translation:
         text = " ".join(self.tokenizer.decode(part.tokens) for part in parts)
-        return Translation(text, sum(part.score for part in parts))
+        return Translation(text.translate(_LINE_ENDS), sum(part.score for part in parts))
 
 
-def _similar_lengths(sources: list[list[int]], size: int) -> Iterator[list[int]]:
+def _as_list(lines: str | Iterable[str]) -> list[str]:
+    return [lines] if isinstance(lines, str) else list(lines)
+
+
+def _similar_lengths(lengths: list[int], size: int) -> Iterator[list[int]]:
     """Sentences of one length tend to finish together."""
-    order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     start = 0
     while start < len(order):
-        count = max(min(size, size * _TOKENS_PER_SENTENCE // len(sources[order[start]])), 1)
+        count = max(min(size, size * _TOKENS_PER_SENTENCE // lengths[order[start]]), 1)
         yield order[start : start + count]
         start += count

@@ -1,13 +1,9 @@
 """The training loop: the paper's section 5."""
 
 import math
-import os
 import sys
 import time
-from contextlib import ExitStack, nullcontext
-from copy import deepcopy
-from dataclasses import asdict
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,57 +11,22 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from fusedformer.transformer.config import Limits, Recipe, TransformerConfig
+from fusedformer.transformer.config import Recipe
 from fusedformer.transformer.data.batches import Batch, in_pieces, next_pairs
 from fusedformer.transformer.data.corpus import Corpus
-from fusedformer.transformer.data.text import ParallelText
-from fusedformer.transformer.decoding.translator import Translator
-from fusedformer.transformer.devices import choose_device
-from fusedformer.transformer.errors import InputError, TrainingError
+from fusedformer.transformer.errors import TrainingError
 from fusedformer.transformer.model.transformer import Transformer
 from fusedformer.transformer.plots import plot_run
-from fusedformer.transformer.run_folder import RunFolder, load_tensors, save_tensors
-from fusedformer.transformer.training import checkpoint
-from fusedformer.transformer.training.preparation import prepare
-from fusedformer.transformer.training.processes import Team, deferred_signals, joined
-from fusedformer.transformer.training.validation import validate
-
-PathPair = tuple[str | os.PathLike, str | os.PathLike]
+from fusedformer.transformer.storage.run_folder import RunFolder
+from fusedformer.transformer.storage.weights import ADAM_STATE, Progress, WeightFiles, Weights
+from fusedformer.transformer.training import saving
+from fusedformer.transformer.training.processes import Team, deferred_signals
+from fusedformer.transformer.training.validation import Scores, compare_with_best, validate
 
 
 class Outcome(NamedTuple):
-    progress: checkpoint.Progress
+    progress: Progress
     signal: int  # the one that stopped the run, or 0
-
-
-def train(
-    text: PathPair,
-    out: str | os.PathLike,
-    *,
-    valid: PathPair | None = None,
-    resume: bool = False,
-    device: str | None = None,
-    **settings: Any,
-) -> Outcome:
-    """Trains on a (source, target) pair of files, as `fusedformer train` does.
-
-    `settings` takes `preset` and the fields of `TransformerConfig`, `Recipe` and `Limits`.
-    """
-    known = {"preset", *asdict(TransformerConfig()), *asdict(Recipe()), *asdict(Limits())}
-    if unknown := settings.keys() - known:
-        raise InputError(f"unknown settings: {', '.join(sorted(unknown))}")
-    splits = {"train": text, "valid": valid}
-    texts = {split: ParallelText(*map(Path, pair)) for split, pair in splits.items() if pair}
-    run, place = RunFolder(out), choose_device(device)
-    with joined(place) as team, ExitStack() as stack:
-        if team.leads:
-            stack.enter_context(run.locked())
-            prepare(run, texts, settings, resume)
-        team.largest(0)
-        limits = Limits.own_part(settings)
-        if not limits.keys() & {"max_steps", "max_minutes"}:
-            limits["max_steps"] = Limits.preset(run.read_config()["preset"]).max_steps
-        return Trainer(run, texts.get("valid"), Limits(**limits), place, team).train()
 
 
 def learning_rate(step: int, recipe: Recipe, d_model: int) -> float:
@@ -90,22 +51,21 @@ class _Objective(nn.Module):
 
 
 class Trainer:
-    def __init__(
-        self,
-        run: RunFolder,
-        valid: ParallelText | None,
-        limits: Limits,
-        device: torch.device,
-        team: Team,
-    ) -> None:
-        self.run, self.valid, self.limits, self.device, self.team = run, valid, limits, device, team
+    """Goes on from the checkpoint of a folder that `prepare` has been through."""
+
+    def __init__(self, run: RunFolder, device: torch.device, team: Team) -> None:
+        self.run, self.device, self.team = run, device, team
         config = run.read_config()
-        self.recipe = recipe = Recipe(**config["recipe"])
+        recipe = config.recipe
+        self.recipe, self.limits, self.validates = recipe, config.limits, "valid" in config.data
         self.corpus = Corpus(run.corpus("train"))
-        torch.manual_seed(recipe.seed)
-        self.model = Transformer(TransformerConfig(**config["model"])).to(device)
+        self.files = WeightFiles(run, config)
+        self.model = self.files.model.to(device)
         self.optimiser = make_optimiser(self.model)
-        self.progress = checkpoint.load_checkpoint(run, self.model, self.optimiser)
+        self.progress, adam = self.files.load_checkpoint()
+        self._restore_adam(adam)
+        # The log may have been started anew.
+        self.progress.first_loss = next((record["loss"] for record in run.read_log()), 0.0)
         self.objective: Any = _Objective(self.model, recipe)
         if team.size > 1:
             self.objective = nn.parallel.DistributedDataParallel(self.objective)
@@ -121,21 +81,17 @@ class Trainer:
             total=total, initial=progress.step, unit="step", disable=None if team.leads else True
         )
         with deferred_signals() as signals, bar:
-            if team.leads:
-                self.run.cut_log(progress.step)
-                if not self.run.checkpoint.exists():
-                    self._record(bar, log=False, save=True, score=False)
             origin = time.monotonic() - progress.seconds
             stop = team.largest(self._limit_reached())
+            if stop and progress.step and team.leads:
+                bar.write("The run is at its limit; raise that to train on.", sys.stderr)
             while not stop:
                 self._step()
                 progress.seconds = time.monotonic() - origin
                 bar.update()
                 # 1 is a limit, and anything greater a signal.
                 stop = team.largest(max([self._limit_reached(), *signals]))
-                score = bool(self.valid) and (
-                    stop == 1 or progress.step % recipe.validate_every == 0
-                )
+                score = self.validates and (stop == 1 or progress.step % recipe.validate_every == 0)
                 save = bool(stop) or score or progress.step % recipe.checkpoint_every == 0
                 log = bool(stop) or score or progress.step % recipe.log_every == 0
                 if save or log:
@@ -147,7 +103,9 @@ class Trainer:
                 # A run resumed at its limit may be at a checkpoint that wrote no line.
                 if progress.unlogged_tokens:
                     self._record(bar, log=True, save=True, score=False)
-                self._finish()
+                if self._out_of_patience():
+                    bar.write("Validation has stopped improving.", sys.stderr)
+                plot_run(self.run.read_log(), self.run.curve)
         return Outcome(progress, stop if stop > 1 else 0)
 
     def _step(self) -> None:
@@ -206,43 +164,38 @@ class Trainer:
                 f"{self.run.checkpoint} is the last good state. Try a lower learning_rate"
             )
 
+    def _restore_adam(self, tensors: Weights) -> None:
+        state = {
+            index: {kind: tensors[f"{kind}/{name}"].clone() for kind in ADAM_STATE}
+            for index, (name, _) in enumerate(self.model.named_parameters())
+            if tensors
+        }
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state})
+
+    def _adam(self) -> Weights:
+        return {
+            f"{kind}/{name}": x
+            for name, parameter in self.model.named_parameters()
+            for kind, x in self.optimiser.state[parameter].items()
+        }
+
     def _record(self, bar: tqdm, log: bool, save: bool, score: bool) -> None:
-        """The checkpoint comes last: a crash before it only repeats these writes."""
-        run, progress, recipe, step = self.run, self.progress, self.recipe, self.progress.step
-        scores = {}
-        if save:
-            weights = checkpoint.averaged(run, self.model, step, recipe.average)
-            scores = self._score(weights) if score else {}
-            if step and step % recipe.checkpoint_every == 0 and recipe.average > 1:
-                save_tensors(run.snapshot(step), self.model.state_dict())
-            save_tensors(run.model, weights)
+        """The log comes before the checkpoint, since resuming drops the lines that are ahead."""
+        progress = self.progress
+        latest = self.files.averaged(progress) if save else {}
+        scores = validate(self.files, latest) if score else {}
+        if scores:
+            compare_with_best(progress, scores, progress.step % self.recipe.validate_every == 0)
         if log:
             self._log(bar, scores)
         if save:
-            checkpoint.save_checkpoint(run, self.model, self.optimiser, progress)
-            checkpoint.prune_snapshots(run, step, recipe.average)
+            saving.save(self.files, progress, self._adam(), latest)
 
-    def _score(self, weights: dict[str, Tensor]) -> dict[str, float]:
-        assert self.valid is not None
-        run, progress, model = self.run, self.progress, deepcopy(self.model)
-        model.load_state_dict(weights)
-        translator, corpus = Translator(model, run.read_tokenizer()), Corpus(run.corpus("valid"))
-        scores = validate(translator, corpus, self.valid, self.recipe.micro_batch_tokens)
-        # A validation that only happens because the run stops here must not steer it.
-        if progress.step % self.recipe.validate_every == 0:
-            bleu, loss = scores["valid_bleu"], scores["valid_loss"]
-            if (bleu, -loss) > (progress.best_bleu, -progress.best_loss):
-                save_tensors(run.best, weights)
-            gained = bleu > progress.best_bleu or loss < progress.best_loss
-            progress.stale_validations = 0 if gained else progress.stale_validations + 1
-            progress.best_bleu = max(bleu, progress.best_bleu)
-            progress.best_loss = min(loss, progress.best_loss)
-        return scores
-
-    def _log(self, bar: tqdm, scores: dict[str, float]) -> None:
+    def _log(self, bar: tqdm, scores: Scores) -> None:
         progress = self.progress
         loss = progress.unlogged_loss / progress.unlogged_tokens
         progress.unlogged_loss, progress.unlogged_tokens = 0.0, 0
+        progress.first_loss = progress.first_loss or loss
         record = {
             "step": progress.step,
             "loss": loss,
@@ -261,15 +214,3 @@ class Trainer:
             )
         if scores or bar.disable:
             bar.write(f"step {progress.step}: {status}", sys.stderr)
-
-    def _finish(self) -> None:
-        if self._out_of_patience():
-            tqdm.write("Validation has stopped improving; keeping the best model.", sys.stderr)
-            weights = load_tensors(self.run.best)[0]
-        else:
-            # After a crash, the model on disk may be ahead of the checkpoint.
-            weights = checkpoint.averaged(
-                self.run, self.model, self.progress.step, self.recipe.average
-            )
-        save_tensors(self.run.model, weights)
-        plot_run(self.run.read_log(), self.run.curve)

@@ -31,7 +31,10 @@ def declare(parser: ArgumentParser) -> None:
     add_device(parser)
     own = parser.add_argument_group("a shape of your own, for one kernel suite")
     own.add_argument(
-        "--shape", metavar="SIZES", help="attention: B,H,L,S,D; softmax and layer_norm: ROWS,WIDTH"
+        "--shape",
+        action="append",
+        metavar="SIZES",
+        help="attention: B,H,L,S,D; softmax and layer_norm: ROWS,WIDTH. May be repeated",
     )
     own.add_argument("--dtype", choices=DTYPES, help="default: fp32 on the CPU and bf16 on a GPU")
     own.add_argument("--mask", choices=MASKS, default="none", help="for attention")
@@ -46,14 +49,12 @@ def declare(parser: ArgumentParser) -> None:
     own.add_argument("--forward", action="store_true", help="leave out the backward pass")
 
 
-def _own_case(suite: str, arguments: Namespace, session: Session) -> Case:
-    parts = arguments.shape.split(",")
+def _own_case(suite: str, shape: str, arguments: Namespace, session: Session) -> Case:
+    parts = shape.split(",")
     sizes = tuple(int(part) for part in parts if part.strip().isdecimal())
     wanted = "B,H,L,S,D" if suite == "attention" else "ROWS,WIDTH"
     if not len(parts) == len(sizes) == wanted.count(",") + 1 or 0 in sizes:
-        raise InputError(
-            f"--shape for {suite} must be positive sizes {wanted}, not {arguments.shape}"
-        )
+        raise InputError(f"--shape for {suite} must be positive sizes {wanted}, not {shape}")
     if not 0 <= arguments.dropout < 1:
         raise InputError(f"--dropout must be at least 0 and below 1, not {arguments.dropout}")
     dtype = arguments.dtype or ("bf16" if session.on_gpu else "fp32")
@@ -77,7 +78,8 @@ def _measure(arguments: Namespace) -> suites.Results:
     if arguments.shape:
         if arguments.suites not in (["attention"], ["softmax"], ["layer_norm"]):
             raise InputError("--shape needs one suite: attention, softmax or layer_norm")
-        plan = {arguments.suites[0]: [_own_case(arguments.suites[0], arguments, session)]}
+        suite = arguments.suites[0]
+        plan = {suite: [_own_case(suite, shape, arguments, session) for shape in arguments.shape]}
     elif (
         arguments.dtype
         or arguments.mask != "none"
