@@ -29,7 +29,8 @@ class BuildWithNinja(build_ext):
         return str(Path(*fullname.split("."))) + ".so"
 
     def build_extensions(self) -> None:
-        for path in native.build(LIBRARIES, Path(self.build_temp).resolve()):
+        # The objects outlast the build, so the next is quick and the tests can link them again.
+        for path in native.build(LIBRARIES, Path("build/native").resolve()):
             target = self.get_ext_fullpath(f"{PACKAGE}.{path.stem}")
             self.mkpath(str(Path(target).parent))
             self.copy_file(str(path), target)

@@ -1,13 +1,14 @@
 import os
 import re
 from collections import defaultdict
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() and "triton-sm_" not in os.environ.get("BACKENDS", ""):
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Threads that spin while they wait would starve the other test processes.
@@ -15,6 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import backends
 import interpreter
+import ptx
 
 import fusedformer as ff
 
@@ -70,6 +72,14 @@ def pytest_runtest_call(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _allow_races(request):
+    """Offsets that decrease make sequences overlap, and their blocks then write the same rows."""
+    executed = "bad_offsets" in request.node.name and "-sm_" in request.node.name
+    with ptx.racing() if executed else nullcontext():
+        yield
 
 
 @pytest.fixture(params=backends.ALL)

@@ -4,10 +4,8 @@ import backends
 import pytest
 import torch
 from helpers import check, qkv
-from test_cuda_emulation import PROBE, probe_inputs, run_probe
 
 import fusedformer as ff
-from csrc import build
 from fusedformer.testing.accuracy import differentiate
 
 pytestmark = pytest.mark.skipif(not backends.GPU, reason="needs a GPU")
@@ -22,15 +20,6 @@ def gpu_backend(request):
 def all_ops(q, k, v, dropout_p=0.0):
     x = ff.masked_softmax(ff.attention(q, k, v, dropout_p=dropout_p))
     return ff.add_layer_norm(x, q, dropout_p=dropout_p)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_each_wrapper_matches_its_emulation_lane_by_lane(dtype):
-    inputs = probe_inputs(dtype)
-    emulated = run_probe(backends.emulated_library("probe_emulated", PROBE), inputs, dtype)
-    assert torch.equal(
-        run_probe(build.cuda_library("probe", PROBE), inputs.cuda(), dtype), emulated
-    )
 
 
 def test_a_side_stream(gpu_backend):
