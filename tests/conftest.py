@@ -20,7 +20,11 @@ import ptx
 
 import fusedformer as ff
 
-interpreter.speed_up()
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+if INTERPRETING:
+    interpreter.speed_up()
+# It needs Triton's compiler, on a driver of its own. test_executed_triton.py starts a process for it.
+collect_ignore = ["ptx/test_calibration.py"] * (INTERPRETING or backends.GPU)
 
 settings.register_profile(
     "seeded",

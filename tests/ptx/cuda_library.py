@@ -66,8 +66,9 @@ def checked(function):
     def call(*arguments):
         executor.expose(arguments)
         with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", DEVICE), executor.STREAM):
-            function(*arguments)
+            result = function(*arguments)
         assert executor.settings().current_device == executor.OTHER_DEVICE, "device not restored"
+        return result
 
     return call
 

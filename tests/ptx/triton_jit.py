@@ -53,7 +53,7 @@ def _driver():
 
 
 @contextmanager
-def _on_device(like):
+def on_device(like=None):
     machine = executor.settings()
     machine.current_device = machine.device
     try:
@@ -77,7 +77,7 @@ def activate(chip):
             (CUDABackend, "make_cubin", lambda backend, ptx, *_: ptx.encode()),
             (CUDABackend, "hash", lambda backend: hash_of(backend) + "-ptx"),
             (launch, "_INTERPRETED", launch.Chip(chip, facts.multiprocessors)),
-            (launch, "_on_device", _on_device),
+            (launch, "_on_device", on_device),
             (BACKENDS["triton"], "declines", lambda call: None),
         ]:
             stack.enter_context(mock.patch.object(target, name, value))

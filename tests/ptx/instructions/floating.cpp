@@ -172,26 +172,35 @@ Handler decode_conversion(Opcode& opcode, Instruction& instruction, bool plain) 
   return convert;
 }
 
-// Its fourth operand receives what rounding took from the product.
+// A product, and what rounding took from it.
+struct Residue {
+  float product, lost;
+};
+
+// The fourth operand receives the Residue.
 Outcome multiply_keeping_residue(Warp& warp, const Instruction& instruction, Mask lanes) {
-  Plane residues;
+  Plane products, lost;
   for (int lane = 0; lane < kLanes; ++lane) {
     const float a = warp.get<float>(instruction.operands[1], lane);
-    const float b = warp.get<float>(instruction.operands[2], lane);
-    residues.lane[lane] =
-        std::bit_cast<uint32_t>(std::fabs(a * b) <= FLT_MAX ? fmaf(a, b, -(a * b)) : 0);
+    const float b = warp.get<float>(instruction.operands[2], lane), product = a * b;
+    products.lane[lane] = std::bit_cast<uint32_t>(product);
+    lost.lane[lane] =
+        std::bit_cast<uint32_t>(std::fabs(product) <= FLT_MAX ? fmaf(a, b, -product) : 0);
   }
-  warp.set_plane(instruction.operands[3].slot, residues, lanes);
-  return map_lanes(warp, instruction, lanes, [](float a, float b) { return a * b; });
+  warp.set_plane(instruction.operands[0].slot, products, lanes);
+  warp.set_plane(instruction.operands[3].slot, products, lanes);
+  warp.set_plane(instruction.operands[3].slot + 1, lost, lanes);
+  return Outcome::kDone;
 }
 
-// `variant` is the sign of the residue. One of zero is left out, to keep the sign of a zero sum.
+// `variant` says which source may be the product. Something else may have been written there since.
 template <int kSign>
 Outcome add_with_residue(Warp& warp, const Instruction& instruction, Mask lanes) {
-  const double sign = instruction.variant;
-  return map_lanes(warp, instruction, lanes, [=](float a, float b, float residue) {
+  const bool first = instruction.variant == 1;
+  return map_lanes(warp, instruction, lanes, [=](float a, float b, Residue residue) {
     const double sum = double(a) + kSign * double(b);
-    return float(sum - (0 - sign * residue));
+    const bool fused = ((first ? a : b) == residue.product) & (residue.lost != 0);
+    return float(fused ? sum + (first ? 1 : kSign) * residue.lost : sum);
   });
 }
 
@@ -223,25 +232,25 @@ void contract_products(Kernel& kernel) {
   const auto is = [](const Instruction& instruction, const char* name) {
     return instruction.contractible && instruction.opcode.starts_with(name);
   };
-  std::vector<int> writes(kernel.slots);
-  std::vector<Instruction*> products(kernel.slots);
-  for (Instruction& instruction : kernel.code) {
-    for (int i = 0; i < instruction.results; ++i) ++writes[instruction.operands[i].slot];
-    if (is(instruction, "mul")) products[instruction.operands[0].slot] = &instruction;
-  }
+  std::map<uint32_t, std::vector<Instruction*>> products;  // by the register that they write
+  for (Instruction& instruction : kernel.code)
+    if (is(instruction, "mul")) products[instruction.operands[0].slot].push_back(&instruction);
   for (Instruction& sum : kernel.code) {
     const bool subtracts = is(sum, "sub");
-    for (int side = 1; side <= 2 && (subtracts || is(sum, "add")); ++side) {
-      const uint32_t slot = sum.operands[side].slot;
-      Instruction* product = writes[slot] == 1 ? products[slot] : nullptr;
-      if (!product) continue;
-      if (product->operands.size() == 3) product->operands.push_back({kernel.slots++});
-      product->handler = multiply_keeping_residue;
-      sum.operands.push_back(product->operands[3]);
-      sum.variant = subtracts && side == 2 ? -1 : 1;
-      sum.handler = subtracts ? add_with_residue<-1> : add_with_residue<1>;
-      break;
+    if (!subtracts && !is(sum, "add")) continue;
+    sum.variant = products.contains(sum.operands[1].slot) ? 1 : 2;
+    const auto found = products.find(sum.operands[sum.variant].slot);
+    if (found == products.end()) continue;
+    if (found->second[0]->operands.size() == 3) {
+      for (Instruction* product : found->second) {
+        product->operands.push_back({kernel.slots, true});
+        product->handler = multiply_keeping_residue;
+      }
+      kernel.constants.push_back({kernel.slots, 0});
+      kernel.slots += 2;
     }
+    sum.operands.push_back(found->second[0]->operands[3]);
+    sum.handler = subtracts ? add_with_residue<-1> : add_with_residue<1>;
   }
 }
 

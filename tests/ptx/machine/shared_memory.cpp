@@ -24,8 +24,9 @@ inline SharedMemory::Place SharedMemory::find(uint32_t address, int size) {
   const size_t offset = address - kSharedBase;
   if (offset + size > data_.size()) throw Fault("an access outside the block's shared memory");
   if (offset & (size - 1)) throw Fault("a misaligned access to shared memory");
-  return {cells_[offset / kCell], &stamps_[offset / kCell * warps_], &data_[offset],
-          uint16_t(((1 << size) - 1) << offset % kCell)};
+  return {cells_[offset / kCell],  &stamps_[offset / kCell * warps_],
+          &data_[offset],          uint16_t(((1 << size) - 1) << offset % kCell),
+          int(offset % kCell / 4), int((offset % kCell + size - 1) / 4)};
 }
 
 inline void SharedMemory::check_arrived(const Place& place, const Accessor& who) {
@@ -62,24 +63,26 @@ inline void SharedMemory::check_readers(const Place& place, const Accessor& who)
 inline void SharedMemory::stamp(uint32_t& warps, Stamp& latest, uint16_t bytes,
                                 const Accessor& who) {
   const uint32_t bit = 1u << warp_of(who.now);
-  if (warps & bit && latest.time == who.now) {
-    latest.bytes |= bytes;
-    if (latest.lane != who.lane) latest.lane = Accessor::kSeveralLanes;
-  } else latest = {who.now, bytes, uint16_t(who.lane)};
+  if (warps & bit && latest.time == who.now) latest.bytes |= bytes;
+  else latest = {who.now, bytes};
   warps |= bit;
 }
 
 // Storing what is already there is harmless, and Triton does so for tiles that warps replicate.
 inline void SharedMemory::overwrite(const Place& place, int size, const void* data,
                                     const Accessor& who) {
-  if (!memcmp(place.data, data, size)) return;
-  check_arrived(place, who);
-  check_writers(place, who);
-  check_readers(place, who);
-  memcpy(place.data, data, size);
-  if (size == kCell) place.cell = {};
-  for (uint32_t rest = place.cell.writers; rest; rest &= rest - 1)
-    place.stamps[std::countr_zero(rest)].written.bytes &= ~place.bytes;
+  const bool changes = memcmp(place.data, data, size);
+  if (changes) {
+    check_arrived(place, who);
+    check_writers(place, who);
+    check_readers(place, who);
+    memcpy(place.data, data, size);
+    if (size == kCell) place.cell = {};
+    for (uint32_t rest = place.cell.writers; rest; rest &= rest - 1)
+      place.stamps[std::countr_zero(rest)].written.bytes &= ~place.bytes;
+  }
+  for (int word = place.first_word; word <= place.last_word; ++word)
+    place.cell.lanes[word] = changes && size >= 4 ? who.lane : Accessor::kSeveralLanes;
 }
 
 const char* SharedMemory::read(uint32_t address, int size, const Accessor& who) {
@@ -87,11 +90,11 @@ const char* SharedMemory::read(uint32_t address, int size, const Accessor& who) 
   check_arrived(place, who);
   check_writers(place, who);
   Stamps& own = place.stamps[warp_of(who.now)];
-  const Stamp& written = own.written;
-  if (place.cell.writers >> warp_of(who.now) & 1 && written.bytes & place.bytes &&
-      written.time >= who.lanes_met && written.lane != who.lane &&
-      written.lane != Accessor::kSeveralLanes)
-    race("it was written in another lane", warp_of(who.now), "no barrier or __syncwarp");
+  if (place.cell.writers >> warp_of(who.now) & 1 && own.written.bytes & place.bytes &&
+      own.written.time >= who.lanes_met)
+    for (int word = place.first_word; word <= place.last_word; ++word)
+      if (place.cell.lanes[word] != who.lane && place.cell.lanes[word] != Accessor::kSeveralLanes)
+        race("it was written in another lane", warp_of(who.now), "no barrier or __syncwarp");
   stamp(place.cell.readers, own.read, place.bytes, who);
   return place.data;
 }

@@ -35,11 +35,12 @@ class SharedMemory {
     uint32_t writers, readers;  // a bit for each warp whose stamp counts
     uint16_t in_flight, borrowers;
     uint32_t mbarrier, phases;
+    uint8_t lanes[kCell / 4];  // that wrote each word
   };
   // A warp's latest access to a cell.
   struct Stamp {
     Time time;
-    uint16_t bytes, lane;
+    uint16_t bytes;
   };
   struct Stamps {
     Stamp read, written;
@@ -49,6 +50,7 @@ class SharedMemory {
     Stamps* stamps;  // by warp
     char* data;
     uint16_t bytes;
+    int first_word, last_word;
   };
 
   Place find(uint32_t address, int size);
