@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f -not -name '*.pyc')
 
-.PHONY: demo test lint docs gpu wheels
+.PHONY: demo test lint docs gpu wheels ptx
 
 demo: $(VENV)/.installed
 	$(BIN)/fusedformer demo
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+# The shared suite on the executed PTX of both GPU backends. Most of its time goes to Triton's compiler.
+PTX_BACKENDS ?= cuda-sm_80,cuda-sm_90,triton-sm_80,triton-sm_90
+ptx: $(VENV)/.installed
+	BACKENDS=$(PTX_BACKENDS) $(BIN)/pytest -n auto --dist worksteal -k sm_ $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -26,6 +26,7 @@ DEFAULT = ["reference", "cpu", "cpu-baseline", OTHER_WIDTH, *ON_GPU]
 ALL = os.environ["BACKENDS"].split(",") if "BACKENDS" in os.environ else DEFAULT
 KERNELS = [name for name in ALL if name != "reference"]
 SLOW = [name for name in ALL if "-sm_" in name or (name == "triton" and not GPU)]
+NEED_TRITONS_COMPILER = ["ptx/test_calibration.py", "ptx/test_triton.py"]
 # The widest dtype in which the active backend has attention.
 attention_dtype = torch.float32
 

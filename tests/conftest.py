@@ -17,14 +17,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import backends
 import interpreter
 import ptx
+import skips
 
 import fusedformer as ff
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 if INTERPRETING:
     interpreter.speed_up()
-# It needs Triton's compiler, on a driver of its own. test_executed_triton.py starts a process for it.
-collect_ignore = ["ptx/test_calibration.py"] * (INTERPRETING or backends.GPU)
+if INTERPRETING or backends.GPU:
+    collect_ignore = backends.NEED_TRITONS_COMPILER
 
 settings.register_profile(
     "seeded",
@@ -35,6 +36,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(skips)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -68,7 +73,7 @@ def pytest_runtest_call(item):
         return (yield)
     except ff.BackendError as error:
         shared = {"backend", "kernel_backend"} & set(item.fixturenames)
-        if shared and re.match('the "cuda" backend .*(its attention|with atomics)', str(error)):
+        if shared and re.match(skips.CUDA_DECLINES, str(error)):
             pytest.skip(str(error))
         raise
 

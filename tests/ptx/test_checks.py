@@ -47,7 +47,7 @@ def run(body, blocks=1, threads=64):
         (EXCHANGE.format("bar.warp.sync -1;", 128), "race in shared"),
         (EXCHANGE.format("", 4), "another lane"),
         (
-            "ld.shared.u32 x, [words]; setp.eq.u32 p, thread, 0; @p st.shared.u32 [words], 1;",
+            "ld.shared.u32 x, [words]; setp.eq.u32 p, thread, 0; @p st.shared.u32 [slot], 1;",
             "race",
         ),
         ("st.global.u32 [own], block;", "written by another block"),

@@ -40,7 +40,7 @@ SCRATCH = torch.empty(1 << 20, dtype=torch.uint8)
 
 
 @cache
-def _driver():
+def driver():
     link = ["-Wl,--no-as-needed", executor.library_path(), "-Wl,-soname,libcuda.so.1"]
     stub = [executor.FOLDER / "stubs" / "driver.cpp"]
     path = build_once(executor.host_library("libcuda", stub, ["-O0"], link))
@@ -72,7 +72,7 @@ def activate(chip):
     hash_of = CUDABackend.hash
     with ExitStack() as stack:
         for target, name, value in [
-            (triton.runtime.driver, "_active", _driver()),
+            (triton.runtime.driver, "_active", driver()),
             # A driver takes PTX as well as a cubin, so ptxas need not run. Cached apart.
             (CUDABackend, "make_cubin", lambda backend, ptx, *_: ptx.encode()),
             (CUDABackend, "hash", lambda backend: hash_of(backend) + "-ptx"),

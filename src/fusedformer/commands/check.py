@@ -1,9 +1,10 @@
 """Test every backend on this machine against float64."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
+from itertools import chain, product
 
 import torch
-from tqdm import tqdm
 
 from fusedformer.benchmarks import machine
 from fusedformer.benchmarks.tables import table
@@ -19,6 +20,16 @@ def declare(parser: ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, help="default: all")
 
 
+def _print_row(cells: Iterable[str], widths: list[int]) -> list[str]:
+    """Shows each cell as it comes, so that a kernel which hangs or crashes is the last in sight."""
+    shown = []
+    for cell, width in zip(cells, widths, strict=True):
+        print(f"| {cell.replace('|', '/').ljust(width)} ", end="", flush=True)
+        shown.append(cell)
+    print("|", flush=True)
+    return shown
+
+
 def run(arguments: Namespace) -> int:
     backends, missing = available_backends()
     if arguments.backend in missing:
@@ -29,24 +40,22 @@ def run(arguments: Namespace) -> int:
     facts = machine.describe(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     print(table(["checked on", ""], list(facts.items())), end="\n\n", flush=True)
 
-    rows = []
-    for name, case in tqdm(
-        [(name, case) for name in backends for case in CASES], disable=None, leave=False
-    ):
-        label = (
-            f"{name} (interpreted)" if name == "triton" and backends[name].type == "cpu" else name
-        )
-        rows.append(
-            [
-                label,
-                case,
-                *(run_check(case, name, backends[name], DTYPES[dtype]) for dtype in dtypes),
-            ]
-        )
-    print(table(["backend", "case", *dtypes], rows), end="\n\n")
+    labels = {
+        name: f"{name} (interpreted)" if name == "triton" and device.type == "cpu" else name
+        for name, device in backends.items()
+    }
+    widths = [max(map(len, column)) for column in (["backend", *labels.values()], CASES)]
+    widths += [len("declined")] * len(dtypes)
+    _print_row(["backend", "case", *dtypes], widths)
+    _print_row(["-" * width for width in widths], widths)
+    failures = 0
+    for (name, device), case in product(backends.items(), CASES):
+        verdicts = (run_check(case, name, device, DTYPES[dtype]) for dtype in dtypes)
+        cells = _print_row(chain([labels[name], case], verdicts), widths)
+        failures += sum(cell.startswith("FAIL") for cell in cells)
+    print()
     print("A number is the share of the tolerance that the worst output or gradient used.")
     for name, reason in missing.items():
         print(f"{name} was not checked: {reason}.")
-    failures = sum(cell.startswith("FAIL") for row in rows for cell in row)
     print(f"{failures} checks failed." if failures else "All checks passed.")
     return int(failures > 0)

@@ -44,6 +44,8 @@ def _norm(leaf: Leaf, width: int) -> dict[str, Tensor]:
 
 CASES: dict[str, tuple[str, Callable[[Leaf], dict[str, Any]]]] = {
     "attention, causal": ("attention", lambda leaf: _qkv(leaf, 300, 300) | {"causal": True}),
+    # Some releases of ptxas miscompile Hopper's products at this size.
+    "attention, head size 32": ("attention", lambda leaf: _qkv(leaf, 200, 200, 32)),
     "attention, all options": (
         "attention",
         lambda leaf: (
