@@ -55,7 +55,7 @@ def _huggingface(kind: str, generate: bool, batch: int, length: int, session: Se
     # Both are slow to import.
     import transformers
 
-    from fusedformer import huggingface
+    from fusedformer.integrations import huggingface
 
     huggingface.register()
     transformers.logging.set_verbosity_error()

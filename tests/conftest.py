@@ -20,6 +20,7 @@ import ptx
 import skips
 
 import fusedformer as ff
+from fusedformer.kernels.backends import dispatch
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 if INTERPRETING:
@@ -81,6 +82,7 @@ def pytest_runtest_call(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+    dispatch.plans.clear()  # tests change what backends accept
 
 
 @pytest.fixture(autouse=True)

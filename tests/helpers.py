@@ -4,11 +4,18 @@ from types import SimpleNamespace
 from unittest import mock
 
 import backends
+import pytest
 import torch
 
 from fusedformer.kernels.backends import BACKENDS
 from fusedformer.kernels.backends.native import KERNEL_NAMES
 from fusedformer.testing.accuracy import compare
+
+
+def on_backends(*families):
+    """Runs a test with the `backend` fixture on these backends and their variants only."""
+    names = [name for name in backends.ALL if name.partition("-")[0] in families]
+    return pytest.mark.parametrize("backend", names, indirect=True)
 
 
 def leaf(*shape, dtype=torch.float32, scale=1.0, mean=0.0):
@@ -84,7 +91,7 @@ def kernels_run():
     def counting(name):
         return lambda *arguments: counts.update([name]) or getattr(library, name)(*arguments)
 
-    spy = SimpleNamespace(**{name: counting(name) for name in KERNEL_NAMES})
-    spy.linear = library.linear  # whether it is chosen depends on the processor
+    # Whether `linear` is chosen depends on the processor, so it is not counted.
+    spy = SimpleNamespace(**vars(library) | {name: counting(name) for name in KERNEL_NAMES})
     with mock.patch.object(BACKENDS["cpu"], "library", spy):
         yield counts

@@ -8,7 +8,6 @@ from backends import SLOW
 from helpers import LAYOUTS, check, leaf, packed, qkv, restrided
 
 import fusedformer as ff
-from fusedformer.kernels.ops.attention import ATTENTION
 from fusedformer.testing import plain
 from fusedformer.testing.accuracy import differentiate, judge
 
@@ -85,6 +84,13 @@ def test_very_low_scores_on_a_ragged_tile(backend, dtype, queries, keys):
 def test_logits_near_1e10(backend, queries, keys):
     check("attention", qkv(1, 2, queries, keys, scale=1e5), scale=0.3)
     check("attention", qkv(1, 2, queries, keys, scale=1e5), scale=0.3, bias=torch.randn(keys))
+
+
+@LENGTHS
+def test_dropout_with_logits_near_1e6(backend, queries, keys):
+    inputs = qkv(1, 2, queries, keys, scale=1e3)
+    check("attention", inputs, dropout_p=0.2)
+    check("attention", inputs, dropout_p=0.2, return_lse=True)
 
 
 @LENGTHS
@@ -199,7 +205,7 @@ def test_bad_offsets(kernel_backend, offsets):
         for x in "qkv":
             moat = inputs[x].new_full((4000, 2, 16), torch.nan)
             bad[x] = torch.cat((moat, inputs[x], moat))[4000:-4000]
-        with mock.patch.object(ATTENTION._kernel, "_check", None):
+        with mock.patch("fusedformer.kernels.ops.attention.check_indices"):
             assert all(x.isfinite().all() for x in differentiate(ff.varlen_attention, bad).values())
 
 

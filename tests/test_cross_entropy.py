@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from helpers import leaf
 
 import fusedformer as ff
-from fusedformer.kernels.ops import cross_entropy
+from fusedformer.kernels.ops import loss_sweep
 from fusedformer.testing.accuracy import differentiate, judge
 
 
@@ -16,7 +16,7 @@ def unfused(hidden, weight, target, **options):
 
 @pytest.fixture(autouse=True)
 def _several_chunks(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "_CPU_CHUNK", 1)
+    monkeypatch.setattr(loss_sweep, "_CPU_CHUNK", 1)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

@@ -10,7 +10,7 @@ from helpers import leaf, packed, qkv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedformer as ff
-from fusedformer.kernels.backends import BACKENDS, native
+from fusedformer.kernels.backends import BACKENDS, cpu
 
 
 def test_explain_names_the_backend_and_the_reasons():
@@ -77,7 +77,7 @@ def test_a_backward_pass_uses_the_backend_of_its_forward():
 
 
 def test_a_library_that_fails_to_load_is_not_passed_over():
-    broken = native.CpuBackend()
+    broken = cpu.CpuBackend()
     broken.library_path = lambda: Path("missing.so")
     with mock.patch.dict(BACKENDS, cpu=broken), pytest.raises(ImportError, match=r"missing\.so"):
         ff.masked_softmax(torch.zeros(3))

@@ -12,9 +12,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from triton.runtime.interpreter import InterpretedFunction
 
 import fusedformer as ff
-from fusedformer.kernels.backends import BACKENDS, cuda, native
+from fusedformer.kernels.backends import BACKENDS, cuda, dispatch, native
 from fusedformer.kernels.backends.triton import launch
-from fusedformer.kernels.ops import registry
+from fusedformer.kernels.ops import kernel
 from fusedformer.testing.check import CASES
 
 pytestmark = pytest.mark.skipif(GPU, reason="a real GPU runs the real thing")
@@ -48,7 +48,7 @@ def launched():
         mock.patch.object(launch, "_on_device", return_value=nullcontext()),
         mock.patch.dict(vars(BACKENDS["cuda"]), library=library),
         mock.patch.object(cuda, "_BUILT", True),
-        mock.patch.object(registry, "_watched", return_value=False),
+        mock.patch.object(kernel.Kernel, "on", kernel.Kernel._run),
         # These two methods ask the driver for the device before they reach the fake mode.
         mock.patch.object(
             FakeTensor, "copy_", lambda x, y: torch.ops.aten.copy_(x, y), create=True
@@ -68,9 +68,12 @@ def forward_and_backward(op, arguments):
     """Autograd's engine needs a real GPU, so each op's rule is called by hand."""
     rules = []
 
-    def record(self, backend, call):
+    def record(self, call):
+        backend = dispatch.choose(self.name, call)
         context = SimpleNamespace(
-            needs_input_grad=[x is not None and x.is_floating_point() for x in call[: self._inputs]]
+            needs_input_grad=[
+                x is not None and x.is_floating_point() for x in call[: self.differentiable]
+            ]
         )
         context.save_for_backward = lambda *saved: setattr(context, "saved_tensors", saved)
         context.set_materialize_grads = context.mark_non_differentiable = lambda *_: None
@@ -81,7 +84,7 @@ def forward_and_backward(op, arguments):
         )
         return outputs
 
-    with mock.patch.object(registry.Differentiable, "__call__", record):
+    with mock.patch.object(kernel.Op, "__call__", record):
         result = getattr(ff, op)(**arguments)
     with torch.no_grad():
         return result, rules[0]()

@@ -7,10 +7,9 @@ from backends import OTHER_WIDTH
 from helpers import leaf
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
 
 import fusedformer as ff
-from fusedformer.kernels.backends import CPU
+from fusedformer.kernels.backends import table
 from fusedformer.testing.accuracy import differentiate, judge
 
 on_cpu_kernels = pytest.mark.parametrize(
@@ -25,9 +24,17 @@ LAYOUTS = {
 }
 
 
-def unfused(input, weight, bias=None, relu=False):
+ACTIVATIONS = {
+    None: lambda x: x,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def unfused(input, weight, bias=None, relu=False, activation=None):
     out = F.linear(input, weight, bias)
-    return out.relu() if relu else out
+    return out.relu() if relu else ACTIVATIONS[activation](out)
 
 
 def check(inputs, **options):
@@ -74,7 +81,7 @@ def test_nan_survives_the_relu(kernel_backend):
 
 @on_cpu_kernels
 def test_the_loss_adds_up_its_weight_gradient(kernel_backend, monkeypatch):
-    monkeypatch.setattr("fusedformer.kernels.ops.cross_entropy._CPU_CHUNK", 1)
+    monkeypatch.setattr("fusedformer.kernels.ops.loss_sweep._CPU_CHUNK", 1)
     for width in (24, 32):
         hidden, weight, target = leaf(90, width), leaf(37, width), torch.randint(37, (90,))
         losses = (
@@ -94,7 +101,7 @@ def test_second_derivatives_and_the_op():
 
     with ff.use_backend("cpu"):
         torch.testing.assert_close(second(ff.linear), second(unfused))
-    torch.library.opcheck(torch.ops.fusedformer.linear.default, (x, weight, bias, True, "cpu"))
+    torch.library.opcheck(torch.ops.fusedformer.linear.default, (x, weight, bias, 1, "cpu"))
 
 
 @pytest.mark.parametrize(
@@ -127,31 +134,29 @@ def test_autocast_and_errors_are_those_of_torch():
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "amd", "backend"),
+    ("rows", "width", "traits", "backend"),
     [
-        (4, 512, True, "cpu"),
-        (4, 512, False, "reference"),
-        (1, 512, True, "reference"),
-        (4, 64, True, "reference"),
-        (1000, 64, True, "cpu"),
+        (4, 512, ("cpu", "amd"), "cpu"),
+        (4, 512, ("cpu",), "torch"),
+        (4, 64, ("cpu", "amd"), "torch"),
+        (1000, 64, ("cpu", "amd"), "cpu"),
     ],
 )
-def test_the_kernel_is_chosen_only_where_it_wins(rows, width, amd, backend):
-    with mock.patch.dict(vars(CPU), outruns_blas=amd):
+def test_the_kernel_is_chosen_only_where_it_wins(rows, width, traits, backend):
+    with mock.patch.object(table, "device_traits", return_value=traits):
         assert ff.explain(ff.linear, leaf(rows, width), leaf(width, width)).backend == backend
 
 
-def test_existing_models_reach_the_kernel():
-    model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 2)), leaf(3, 2, 4)
-    expected = model(x)
-    assert type(ff.patch(model)[0]) is nn.Linear
-    with ff.use_backend("cpu"), torch.profiler.profile() as profile:
-        with ff.route_functional():
-            routed = model(x)
-        patched = ff.patch(model, all_linear=True)(x)
-    assert sum(event.name == "fusedformer::linear" for event in profile.events()) >= 4
-    for found in (routed, patched):
-        torch.testing.assert_close(found, expected)
-        torch.testing.assert_close(
-            *(torch.autograd.grad(out.sum(), x, retain_graph=True) for out in (found, expected))
-        )
+@on_cpu_kernels
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("rows", [1, 50])
+def test_smooth_activations(kernel_backend, activation, rows):
+    inputs = {"input": leaf(2, rows, 40), "weight": leaf(70, 40, scale=0.3), "bias": leaf(70)}
+    check(inputs, activation=activation)
+    check({name: x.detach() for name, x in inputs.items()}, activation=activation)
+
+
+def test_the_op_differentiates_a_fused_activation():
+    inputs = leaf(5, 4), leaf(3, 4), leaf(3)
+    outputs = torch.ops.fusedformer.linear(*inputs, 2, "cpu"), F.gelu(F.linear(*inputs))
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), inputs) for x in outputs))

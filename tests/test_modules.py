@@ -1,4 +1,4 @@
-"""torch.nn's modules, `patch` and `route_functional`."""
+"""torch.nn's modules and `patch`."""
 
 import copy
 import pickle
@@ -8,12 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import kernels_run, leaf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.nn.functional import scaled_dot_product_attention
 
 import fusedformer as ff
 
@@ -161,16 +159,3 @@ def test_patch_leaves_a_subclasss_own_forward():
             return 2 * x
 
     assert ff.patch(Doubling(1))(torch.ones(1)) == 2
-
-
-def test_route_functional_is_scoped():
-    x, norm = leaf(1, 2, 5, 8), nn.LayerNorm(8)
-
-    def model():
-        return norm(F.layer_norm(scaled_dot_product_attention(x, x, x, is_causal=True), (8,)))
-
-    with kernels_run() as counts:
-        with ff.route_functional():
-            routed = model()
-        torch.testing.assert_close(routed, model())
-    assert counts == {"attention_forward": 1, "layer_norm_forward": 2}

@@ -84,11 +84,27 @@ struct Dropout {
   FF_INLINE explicit operator bool() const { return seed != nullptr; }
 };
 
-// For packed sequences `batch` is 1, and `queries` and `keys` count all tokens.
+// A cache whose keys and values lie in pages: their batch axis counts those.
+struct Pages {
+  const int32_t* table;  // contiguous (batch, blocks); null without pages
+  int blocks, size, count;
+
+  FF_INLINE explicit operator bool() const { return table != nullptr; }
+  // The table may sit on a GPU, unchecked.
+  FF_INLINE int at(int64_t batch, int block) const {
+    return clamped(table[batch * blocks + block], 0, count - 1);
+  }
+};
+
+// For packed sequences `batch` is 1, and `queries` and `keys` count all tokens. For a cache, `keys`
+// counts a row's slots.
 struct Attention {
   View q, k, v, mask, bias, out;
   const float* sinks;
-  const int32_t *query_offsets, *key_offsets;
+  const float* alibi_slopes;  // read through `alibi_slope`
+  int alibi_stride;           // between sequences: `heads`, or 0
+  const int32_t *query_offsets, *key_offsets, *key_lengths;
+  Pages pages;  // only in a forward pass
   int64_t sequences, batch, queries, keys;
   int heads, kv_heads, dim, value_dim, max_queries, max_keys;
   Band band;
@@ -139,6 +155,7 @@ struct LayerNorm {
   int width;
   float eps;
   Dropout dropout;
+  bool rms;  // takes the mean to be zero, and saves it so
 };
 
 struct LayerNormGradients {
@@ -150,7 +167,10 @@ struct LayerNormGradients {
   int64_t rows;
   int width, parts;
   Dropout dropout;
+  bool rms;
 };
+
+enum class Activation : int { kNone, kRelu, kGelu, kGeluTanh, kSilu };
 
 // Where a kernel runs. `workers` counts threads on a CPU and multiprocessors on a GPU.
 struct Launch {

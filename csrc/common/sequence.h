@@ -61,13 +61,21 @@ FF_INLINE Span packed_span(const int32_t* offsets, int64_t index, int64_t count,
 }
 
 FF_INLINE Sequence sequence_at(const Attention& call, int64_t index) {
-  if (!call.query_offsets) return {diagonals_of(call.band, call.queries, call.keys), index, 0, 0};
+  if (!call.query_offsets) {
+    const int keys = call.key_lengths ? clamped<int>(call.key_lengths[index], 0, call.keys) : call.keys;
+    return {diagonals_of(call.band, call.queries, keys), index, 0, 0};
+  }
   const Span rows = packed_span(call.query_offsets, index, call.sequences, call.queries);
   const Span columns = packed_span(call.key_offsets, index, call.sequences, call.keys);
   Diagonals diagonals = diagonals_of(call.band, rows.size(), columns.size());
   // Tokens outside every sequence see nothing, and so get zeros.
   if (index == 0 || index == call.sequences - 1) diagonals.upper = -rows.size();
   return {diagonals, 0, rows.begin, columns.begin};
+}
+
+// Takes the index of `sequence_at`, for a sequence that sees some key.
+FF_INLINE float alibi_slope(const Attention& call, int64_t index, int head) {
+  return call.alibi_slopes[(index - (call.query_offsets != nullptr)) * call.alibi_stride + head];
 }
 
 }  // namespace ff

@@ -55,8 +55,8 @@ class Backward {
       problem_.walk(
           chunk, {0, keys},
           [&](Span block) {
-            keys_.load_for_products(problem_.rows_of(call_.k, block), block, true);
-            values_.load_for_products(problem_.rows_of(call_.v, block), block);
+            keys_.load_for_products(call_.k, block, true);
+            values_.load_for_products(call_.v, block);
           },
           [&](const Tile& tile, Visit visit) {
             const bool first = !std::exchange(started[&tile - chunk.tiles], true);
@@ -97,7 +97,8 @@ class Backward {
       float* delta = gradients_.delta + problem_.row_id(head, tile);
       for (int r = 0; r < tile.queries.size(); r += kLanes) {
         const Span rows{0, lesser(kLanes, tile.queries.size() - r)};
-        outputs.load_for_products(problem_.rows_of(call_.out, head, tile).from(r), rows);
+        outputs.load_rows(problem_.rows_of(call_.out, head, tile).from(r), rows, false);
+        outputs.prepare_products(rows);
         outputs.products(d_outs_.from(tile.slot + first_row + r), rows.size(), rows, products);
         for (int i = 0; i < rows.size(); ++i) delta[r + i] += products.row(i)[i];
       }
@@ -148,6 +149,7 @@ class Backward {
     for (int r = 0; r < rows; ++r) {
       float *weights = weights_.row(first_row + r), *d_logits = d_logits_.row(first_row + r);
       const float shift = call_.row_max[id + r], inverse_sum = call_.inverse_sum[id + r];
+      const float d_lse = gradients_.d_lse ? gradients_.d_lse[id + r] : 0.f;
       const float* multipliers =
           kDropout ? draw_multipliers(call_.dropout, id + r, keys, buffer) : nullptr;
       const auto kept = [&](Floats x, int column)
@@ -155,7 +157,10 @@ class Backward {
       const auto sweep = [&](float delta, auto probability_at) FF_LAMBDA {
         for (int column = 0; column < width; column += kLanes) {
           const Floats probability = probability_at(column);
-          store(d_logits + column, probability * (kept(load(d_logits + column), column) - delta));
+          Floats d_logit = probability * (kept(load(d_logits + column), column) - delta);
+          // Where one key has all the weight, the two terms must cancel however they were rounded.
+          if (inverse_sum == 1.f) d_logit = probability == 1.f ? splat(d_lse) : d_logit;
+          store(d_logits + column, d_logit);
           store(weights + column, kept(probability, column));
         }
       };

@@ -64,8 +64,8 @@ class Forward {
     problem_.walk(
         chunk, range,
         [&](Span keys) {
-          keys_.load_for_products(problem_.rows_of(call_.k, keys), keys);
-          values_.load_rows(problem_.rows_of(call_.v, keys), keys, true);
+          keys_.load_for_products(call_.k, keys);
+          values_.load(call_.v, keys, true);
         },
         [&](const Tile& tile, Visit visit) {
           const bool first = !std::exchange(started[&tile - chunk.tiles], true);
@@ -178,10 +178,7 @@ void attend_in_parts(const Attention& call, const MaskSummary& summary, int part
     const Span range{int(skipped + blocks.begin) * kKeyBlock,
                      int(skipped + blocks.end) * kKeyBlock};
     if (range.size() == kKeyBlock && kv_head + 1 < call.kv_heads) {
-      const Span keys = range.within(visible);
-      for (const View* view : {&call.k, &call.v})
-        problem.ahead.queue(problem.sequence.key_rows(*view, kv_head + 1).from(keys.begin),
-                            keys.size(), view->width);
+      problem.prefetch_keys(kv_head + 1, range.within(visible));
     }
     Scratch scratch;
     Forward forward(problem, scratch);
@@ -203,11 +200,14 @@ int key_parts(const Attention& call, int threads) {
   const int64_t group_rows = call.heads / call.kv_heads * call.queries;
   const bool one_chunk = call.queries <= kQueryTile && group_rows <= kChunkTiles * kQueryTile / 2;
   if (!one_chunk) return 1;
+  const int64_t longest =
+      call.key_lengths ? *std::max_element(call.key_lengths, call.key_lengths + call.batch) : call.keys;
+  const int64_t keys = lesser(longest, call.keys);
   // A few queries are bound by memory, which is best read in the order in which it lies.
   const bool heads_side_by_side = call.kv_heads > 1 && call.k.head_stride < call.k.row_stride;
   if (!call.query_offsets && heads_side_by_side && group_rows <= kMemoryBoundRows)
-    return ceil_div(call.keys, kKeyBlock);
-  return pieces_for(busy_problems(call), threads, call.keys / kKeyBlock);
+    return ceil_div(keys, kKeyBlock);
+  return pieces_for(busy_problems(call), threads, keys / kKeyBlock);
 }
 
 }  // namespace

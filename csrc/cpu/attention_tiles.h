@@ -68,7 +68,7 @@ class Problem {
     const bool same_sequence = kv_head + 1 < call.kv_heads;
     if (!same_sequence && sequence_index_ + 1 == call.sequences) return;
     const Sequence next = same_sequence ? sequence : sequence_at(call, sequence_index_ + 1);
-    if (next.keys > kKeyBlock || int64_t(group) * next.queries > kKeyBlock) return;
+    if (call.pages || next.keys > kKeyBlock || int64_t(group) * next.queries > kKeyBlock) return;
     const int head = same_sequence ? kv_head + 1 : 0;
     for (const View* view : by_key) ahead.queue(next.key_rows(*view, head), next.keys, view->width);
     for (const View* view : by_query)
@@ -122,11 +122,8 @@ class Problem {
       }
       if (needed.empty()) continue;
       prepare(needed);
-      if (needed.end == block + kKeyBlock) {
-        const Span next = range.within({needed.end, needed.end + kKeyBlock});
-        for (const View* view : {&call.k, &call.v})
-          ahead.queue(rows_of(*view, next), next.size(), view->width);
-      }
+      if (needed.end == block + kKeyBlock)
+        prefetch_keys(kv_head, range.within({needed.end, needed.end + kKeyBlock}));
       for (int t = 0; t < chunk.count; ++t) {
         if (visits[t].keys.empty()) continue;
         if (visits[t].flags & kNeedsBias)
@@ -146,6 +143,25 @@ class Problem {
     return sequence.key_rows(view, kv_head).from(keys.begin);
   }
 
+  // Calls body(rows, the keys that they hold) for each stretch of `keys` that lies in one place.
+  template <class Body>
+  FF_INLINE void for_each_run(const View& view, int head, Span keys, Body body) const {
+    if (!call.pages) return body(sequence.key_rows(view, head).from(keys.begin), keys);
+    const int size = call.pages.size;
+    for (int block = keys.begin / size, key = keys.begin; key < keys.end; ++block) {
+      const Span run{key, lesser((block + 1) * size, keys.end)};
+      body(view.matrix(call.pages.at(sequence.batch, block), head).from(key - block * size), run);
+      key = run.end;
+    }
+  }
+
+  void prefetch_keys(int head, Span keys) const {
+    for (const View* view : {&call.k, &call.v})
+      for_each_run(*view, head, keys, [&](const Matrix& rows, Span run) FF_LAMBDA {
+        ahead.queue(rows, run.size(), view->width);
+      });
+  }
+
   void prefetch_scores(const View& view, const Tile& tile, Span keys) const {
     ahead.queue(rows_of(view, tile.head, tile).from(0, keys.begin), tile.queries.size(),
                 keys.size());
@@ -157,17 +173,23 @@ class Problem {
     });
   }
 
-  // Turns scaled products into logits: softcap, bias, then hiding. With a softcap, `slopes`
+  // Turns scaled products into logits: softcap, bias, ALiBi, then hiding. With a softcap, `slopes`
   // receives its derivative unless it is null.
   void make_logits(const Tile& tile, Visit visit, Panel scores, Panel slopes = {}) const {
     const int width = visit.keys.size(), queries = tile.queries.size();
-    if (call.softcap) cap(scores, tile.rows(), width, slopes);
+    if (call.softcap) apply_softcap(scores, tile.rows(), width, call.softcap, slopes);
     const bool interior =
         width % kLanes == 0 && sequence.keys_of_all(tile.queries).covers(visit.keys);
     tile.for_each_head([&](int head, int row) FF_LAMBDA {
       const Panel rows = scores.from(row);
       if (visit.flags & kNeedsBias)
         add_bias(rows, queries, width, rows_of(call.bias, head, tile).from(0, visit.keys.begin));
+      if (call.alibi_slopes) {
+        const float slope = alibi_slope(call, sequence_index_, head);
+        const int shift = call.band.align_end ? sequence.keys - sequence.queries : 0;
+        for (int r = 0; r < queries; ++r)
+          add_alibi(rows.row(r), width, slope, visit.keys.begin - (tile.queries.begin + r + shift));
+      }
       if (visit.flags & kNeedsMask)
         apply_mask(rows, queries, width, rows_of(call.mask, head, tile).from(0, visit.keys.begin));
       if (interior) return;
@@ -191,25 +213,14 @@ class Problem {
     uint8_t cells[kCells] = {};
     Span used{0, ceil_div(keys.end, kCellKeys) - base};
     tile.for_each_head([&](int head, int) FF_LAMBDA {
-      const uint8_t* strip = summary_.cells(sequence.batch, head, tile.queries.begin / kQueryTile);
-      for (int cell = 0; cell < used.end; ++cell) cells[cell] |= strip[base + cell];
+      summary_.add_flags(sequence.batch, head, tile.queries.begin / kQueryTile,
+                         {base, base + used.end}, cells);
     });
     while (!used.empty() && !(cells[used.begin] & kAnyVisible)) ++used.begin;
     while (!used.empty() && !(cells[used.end - 1] & kAnyVisible)) --used.end;
     uint8_t flags = 0;
     for (int cell = used.begin; cell < used.end; ++cell) flags |= cells[cell];
     return {keys.within({(base + used.begin) * kCellKeys, (base + used.end) * kCellKeys}), flags};
-  }
-
-  void cap(Panel scores, int rows, int width, Panel slopes) const {
-    const float softcap = call.softcap, inverse = 1.f / softcap;
-    for (int r = 0; r < rows; ++r) {
-      for (int column = 0; column < width; column += kLanes) {
-        const Floats squashed = tanh(load(scores.row(r) + column) * inverse);
-        store(scores.row(r) + column, squashed * softcap);
-        if (slopes.data) store(slopes.row(r) + column, 1.f - squashed * squashed);
-      }
-    }
   }
 
   const MaskSummary& summary_;
@@ -234,14 +245,20 @@ class KeyBlock {
     if (reread && !by_dots_) pack(source, keys.size(), width_, rows_ = spare_);
     else rows_ = view_or_pack(source, keys.size(), width_, spare_);
   }
-  void load_for_products(const Matrix& source, Span keys, bool reread = false) {
-    load_rows(source, keys, reread);
-    prepare_products(rows_, keys);
+  void load(const View& view, Span keys, bool reread) {
+    problem_.for_each_run(view, problem_.kv_head, keys, [&](const Matrix& source, Span run) {
+      if (run.size() == keys.size()) return load_rows(source, keys, reread);
+      first_ = keys.begin;
+      rows_ = spare_;
+      pack(source, run.size(), width_, spare_.from(run.begin - keys.begin));
+    });
   }
-  void prepare_products(Panel rows, Span keys) {
-    first_ = keys.begin;
-    rows_ = rows;
-    if (!by_dots_) transpose(rows, keys.size(), width_, columns_);
+  void load_for_products(const View& view, Span keys, bool reread = false) {
+    load(view, keys, reread);
+    prepare_products(keys);
+  }
+  void prepare_products(Span keys) const {
+    if (!by_dots_) transpose(rows_, keys.size(), width_, columns_);
   }
 
   Panel rows(Span keys) const { return rows_.from(keys.begin - first_); }

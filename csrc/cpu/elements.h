@@ -91,8 +91,8 @@ struct Float16 {
 #endif
 };
 
-// Widens to all ones where false.
-struct Falsehood {
+// A bool mask. It widens to all ones where a score is hidden.
+struct HiddenWhereFalse {
   using Scalar = uint8_t;
   using Vector = Bytes;
   static FF_INLINE Ints widen(Bytes x) { return zero_extend(x) == 0u; }

@@ -1,11 +1,11 @@
-// Layer norm, with dropout and a residual fused in front. A row is read from memory once.
+// Layer norm and RMS norm, with dropout and a residual in front. A row is read from memory once.
 #include <algorithm>
 #include <cmath>
 
 #include "cpu/dropout.h"
 #include "cpu/elements.h"
 #include "cpu/panel.h"
-#include "cpu/tuning.h"
+#include "cpu/rows.h"
 
 namespace ff {
 namespace {
@@ -62,6 +62,15 @@ FF_INLINE RowMoments moments_of(DenseRow<Element> row, int width, float eps) {
   }
 }
 
+template <class Element>
+FF_INLINE RowMoments moments_about_zero(DenseRow<Element> row, int width, float eps) {
+  const Floats squares = sum_over(width, [&](int column, auto count) FF_LAMBDA {
+    const Floats x = row.read(column, count);
+    return x * x;
+  });
+  return {0.f, 0.f, 1.f / std::sqrt(lane_sum(squares) / width + eps)};
+}
+
 FF_INLINE Floats normalised(Floats x, RowMoments m) {
   return multiply_add(x - m.centre, splat(m.inverse_deviation),
                       splat(-m.offset * m.inverse_deviation));
@@ -95,7 +104,8 @@ void forward_rows(const LayerNorm call, Share share, const float* weight, const 
     RowMoments unsaved[kMostBatchRows];
     RowMoments* moments = call.moments ? call.moments + first : unsaved;
     for (int64_t r = first; r < last; ++r)
-      moments[r - first] = moments_of<Sum>({input, r}, width, call.eps);
+      moments[r - first] = call.rms ? moments_about_zero<Sum>({input, r}, width, call.eps)
+ : moments_of<Sum>({input, r}, width, call.eps);
     for (int64_t r = first; r < last; ++r) {
       const DenseRow<Sum> source(input, r), out(call.out, r);
       const DenseRow<X> ahead(call.x, r + height);
@@ -133,7 +143,7 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
         const Floats d_unit = d_out.read(column, count) * load(weight + column);
         return TwoSums{d_unit * (sum.read(column, count) - m.centre), d_unit};
       });
-      means[r] = lane_sum(sums.second) / width;
+      means[r] = call.rms ? 0.f : lane_sum(sums.second) / width;
       slopes[r] = (lane_sum(sums.first) / width - m.offset * means[r]) * m.inverse_deviation;
     }
 
@@ -146,7 +156,7 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
       const RowMoments m = call.moments[id];
       const float slope = slopes[r], mean = means[r];
       // One element normalises to zero whatever it is; eps must not blow a rounding error up.
-      const float factor = width == 1 ? 0.f : m.inverse_deviation;
+      const float factor = width == 1 && !call.rms ? 0.f : m.inverse_deviation;
       const float* multipliers =
           call.dropout ? draw_multipliers(call.dropout, id, {0, width}, buffer) : nullptr;
       for_each_vector(0, width, [&](int column, auto count) FF_LAMBDA {
@@ -172,28 +182,22 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
   }
 }
 
-int threads_for(int64_t rows, int width, Launch launch) {
-  return rows * width < kParallelElements ? 1 : launch.workers;
-}
-
 }  // namespace
 
 void layer_norm_forward(const LayerNorm& call, Launch launch) {
   Scratch scratch;
   const float* weight = parameter_floats(call.weight, call.width, 1.f, scratch);
   const float* bias = parameter_floats(call.bias, call.width, 0.f, scratch);
-  const int threads = threads_for(call.rows, call.width, launch);
   with_elements(call.x.dtype, call.out.dtype, [&]<class X, class Sum>(X, Sum) {
-    parallel_for(threads, threads, [&](int64_t task) {
-      forward_rows<X, Sum>(call, Share(call.rows, task, threads), weight, bias);
-    });
+    share_rows(call.rows, call.width, launch,
+               [&](Share share) { forward_rows<X, Sum>(call, share, weight, bias); });
   });
 }
 
 void layer_norm_backward(const LayerNormGradients& call, Launch launch) {
   Scratch scratch;
   const float* weight = parameter_floats(call.weight, call.width, 1.f, scratch);
-  const int threads = threads_for(call.rows, call.width, launch);
+  const int threads = threads_for_rows(call.rows, call.width, launch);
   const Panel totals = make_panel(scratch, 2 * threads, call.width);
   const DType x = (call.d_x ? call.d_x : call.sum).dtype;
   with_elements(x, call.sum.dtype, [&]<class X, class Sum>(X, Sum) {

@@ -2,6 +2,7 @@
 // gradients. Only the CPU libraries have it, so its binding is here too.
 #include "common/arguments.h"
 #include "common/sequence.h"
+#include "cpu/activation.h"
 #include "cpu/elements.h"
 #include "cpu/gemm.h"
 #include "cpu/tuning.h"
@@ -13,7 +14,7 @@ namespace {
 struct Linear {
   Matrix x, weight, bias, out;
   int rows, width, depth;
-  bool relu;
+  Activation activation;
   Into into;
 };
 
@@ -135,13 +136,15 @@ class Block {
   }
 
   void finish(Panel sums, int rows, int first_column, int width) const {
-    if (!bias_ && !call_.relu) return;
-    const Floats floor = splat(call_.relu ? 0.f : kHidden);
-    for (int column = 0; column < width; column += kLanes) {
-      const Floats bias = bias_ ? load(bias_ + first_column + column) : Floats{};
-      for (int r = 0; r < rows; ++r)
-        store(sums.row(r) + column, maximum(floor, load(sums.row(r) + column) + bias));
-    }
+    if (!bias_ && call_.activation == Activation::kNone) return;
+    with_activation(call_.activation, [&](auto activate) FF_LAMBDA {
+      for (int r = 0; r < rows; ++r) {
+        for (int column = 0; column < width; column += kLanes) {
+          const Floats bias = bias_ ? load(bias_ + first_column + column) : Floats{};
+          store(sums.row(r) + column, activate(load(sums.row(r) + column) + bias).value);
+        }
+      }
+    });
   }
 
   const Linear& call_;
@@ -179,22 +182,26 @@ void linear(const Linear& call, Launch launch) {
   });
 }
 
-void bind_linear(Arguments args) {
+void bind_product(Arguments& args, Into into) {
   Linear call{};
-  const Tensor x = args.tensor(), weight = args.tensor();
-  call.x = view_of(x);
+  const Tensor x = args.tensor("x"), weight = args.tensor("weight");
+  call.x = rows_of(x);
   call.weight = view_of(weight);
-  call.rows = size_at(x, 2);
+  call.rows = count_rows(x);
   call.width = size_at(weight, 2);
   call.depth = size_at(x, 1);
-  call.bias = view_of(args.tensor());
-  call.relu = args.integer();
-  call.out = view_of(args.tensor());
-  call.into = args.integer() ? Into::kAdd : Into::kOverwrite;
+  call.bias = view_of(args.optional("bias"));
+  call.activation = Activation(args.integer("activation"));
+  call.out = rows_of(args.flat<float>("out"));
+  call.into = into;
   linear(call, args.launch());
 }
+
+void bind_linear(Arguments& args) { bind_product(args, Into::kOverwrite); }
+void bind_add_linear(Arguments& args) { bind_product(args, Into::kAdd); }
 
 }  // namespace
 }  // namespace ff
 
 FF_EXPORT(linear)
+FF_EXPORT(add_linear)

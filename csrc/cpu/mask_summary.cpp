@@ -54,38 +54,59 @@ uint8_t bias_flags(Matrix bias, int rows, int width) {
   return any_lane(visible) ? kAnyVisible | (any_lane(nonzero) ? kNeedsBias : 0) : 0;
 }
 
-// A hidden cell between visible ones may be computed with them, so it keeps a reason to be hidden.
-uint8_t cell_flags(Matrix mask, Matrix bias, int rows, int key, int width) {
-  const uint8_t from_mask =
-      mask ? mask_flags(mask.from(0, key), rows, width) : uint8_t(kAnyVisible);
-  if (!from_mask) return kNeedsMask;
-  const uint8_t from_bias =
-      bias ? bias_flags(bias.from(0, key), rows, width) : uint8_t(kAnyVisible);
-  return from_bias ? from_mask | from_bias : kNeedsBias;
-}
-
 }  // namespace
 
-MaskSummary::MaskSummary(const Attention& call, int threads) {
-  const View &mask = call.mask, &bias = call.bias;
-  if (!mask && !bias) return;
-  if (mask.batch_stride || bias.batch_stride) batches_ = call.batch;
-  if (mask.head_stride || bias.head_stride) heads_ = call.heads;
-  if (mask.row_stride || bias.row_stride) query_blocks_ = ceil_div(call.queries, kQueryTile);
-  width_ = ceil_div(call.keys, kCellKeys);
+CellGrid::CellGrid(const Attention& call, const View& view, int threads) {
+  if (!view) return;
+  // Rows of a cache have a diagonal each, so the bounds then hide nothing.
+  const Band everything{call.queries, call.keys, false};
+  const bool banded = view.row_stride && !call.key_lengths;
+  band_ = diagonals_of(banded ? call.band : everything, call.queries, call.keys);
+  by_key_ = view.column_stride != 0;
+  if (view.batch_stride) batches_ = call.batch;
+  if (view.head_stride) heads_ = call.heads;
+  if (view.row_stride) query_blocks_ = ceil_div(call.queries, kQueryTile);
+  for (int block = 0; block < query_blocks_; ++block)
+    width_ = greater<int64_t>(width_, cells_of(block).size());
   const int64_t strips = batches_ * heads_ * query_blocks_;
   cells_.resize(strips * width_);
 
-  const bool small = mask.elements + bias.elements < 8 * kParallelElements;
-  parallel_for(strips, small ? 1 : threads, [&](int64_t strip) {
-    const int64_t matrix = strip / query_blocks_, query = strip % query_blocks_ * kQueryTile;
-    const int rows = lesser<int64_t>(kQueryTile, call.queries - query);
-    const Matrix mask_rows = mask.matrix(matrix / heads_, matrix % heads_).from(query);
-    const Matrix bias_rows = bias.matrix(matrix / heads_, matrix % heads_).from(query);
-    for (int key = 0; key < call.keys; key += kCellKeys)
-      cells_[strip * width_ + key / kCellKeys] =
-          cell_flags(mask_rows, bias_rows, rows, key, lesser<int64_t>(kCellKeys, call.keys - key));
+  const auto flags_of = view.dtype == DType::kBool ? mask_flags : bias_flags;
+  parallel_for(strips, view.elements < 8 * kParallelElements ? 1 : threads, [&](int64_t strip) {
+    const int64_t matrix = strip / query_blocks_, block = strip % query_blocks_;
+    const int rows = lesser<int64_t>(kQueryTile, call.queries - block * kQueryTile);
+    const Matrix source = view.matrix(matrix / heads_, matrix % heads_).from(block * kQueryTile);
+    const Span cells = cells_of(block);
+    for (int cell = cells.begin; cell < cells.end; ++cell) {
+      const int key = cell * kCellKeys, width = lesser<int64_t>(kCellKeys, call.keys - key);
+      cells_[strip * width_ + cell - cells.begin] =
+          flags_of(source.from(0, key), rows, by_key_ ? width : 1);
+    }
   });
+}
+
+Span CellGrid::cells_of(int query_block) const {
+  if (!by_key_) return {0, 1};
+  const int query = query_block * kQueryTile;
+  const Span keys = band_.keys_of_any({query, lesser(query + kQueryTile, band_.queries)});
+  return keys.empty() ? Span{} : Span{keys.begin / kCellKeys, ceil_div(keys.end, kCellKeys)};
+}
+
+CellGrid::Strip CellGrid::strip(int64_t batch, int head, int query_block) const {
+  static constexpr uint8_t kAbsent = kAnyVisible;
+  if (cells_.empty()) return {&kAbsent, 0, 0};
+  const int block = query_blocks_ > 1 ? query_block : 0;
+  const int64_t matrix = (batches_ > 1 ? batch : 0) * heads_ + (heads_ > 1 ? head : 0);
+  return {&cells_[(matrix * query_blocks_ + block) * width_], cells_of(block).begin, by_key_};
+}
+
+void MaskSummary::add_flags(int64_t batch, int head, int query_block, Span cells,
+                            uint8_t* flags) const {
+  const CellGrid::Strip mask = mask_.strip(batch, head, query_block);
+  const CellGrid::Strip bias = bias_.strip(batch, head, query_block);
+  // A hidden cell between visible ones may be computed with them, so it keeps a reason to be hidden.
+  for (int cell = cells.begin; cell < cells.end; ++cell)
+    *flags++ |= !mask[cell] ? kNeedsMask : !bias[cell] ? kNeedsBias : mask[cell] | bias[cell];
 }
 
 }  // namespace ff

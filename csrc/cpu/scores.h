@@ -8,6 +8,18 @@
 
 namespace ff {
 
+// `slopes` receives the derivative, unless it is null.
+inline void apply_softcap(Panel scores, int rows, int width, float softcap, Panel slopes) {
+  const float inverse = 1.f / softcap;
+  for (int r = 0; r < rows; ++r) {
+    for (int column = 0; column < width; column += kLanes) {
+      const Floats squashed = tanh(load(scores.row(r) + column) * inverse);
+      store(scores.row(r) + column, squashed * softcap);
+      if (slopes.data) store(slopes.row(r) + column, 1.f - squashed * squashed);
+    }
+  }
+}
+
 inline void add_bias(Panel scores, int rows, int width, Matrix bias) {
   with_element(bias.dtype, [&]<class Element>(Element) FF_LAMBDA {
     for (int r = 0; r < rows; ++r) {
@@ -22,11 +34,20 @@ inline void add_bias(Panel scores, int rows, int width, Matrix bias) {
 
 inline void apply_mask(Panel scores, int rows, int width, Matrix mask) {
   for (int r = 0; r < rows; ++r) {
-    const Row<Falsehood> source(mask, r);
+    const Row<HiddenWhereFalse> source(mask, r);
     float* row = scores.row(r);
     for_each_vector(0, width, [&](int column, auto count) FF_LAMBDA {
       store(row + column, source.read(column, count) ? splat(kHidden) : load(row + column));
     });
+  }
+}
+
+// row[i] -= slope * |first_distance + i|
+FF_INLINE void add_alibi(float* row, int width, float slope, int first_distance) {
+  for (int column = 0; column < width; column += kLanes) {
+    const Ints distance = lane_index() + (first_distance + column);
+    const Floats size = __builtin_convertvector(distance < 0 ? -distance : distance, Floats);
+    store(row + column, multiply_add(size, splat(-slope), load(row + column)));
   }
 }
 

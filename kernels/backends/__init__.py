@@ -1,19 +1,22 @@
-"""The backends, in order of preference.
+"""The backends.
 
-A backend says why it `declines` a call, and has a method for each of the six ops that fills the
-buffers it is handed. Checking, allocation, seeds and autograd happen above it.
+One with kernels has a method for each entry of `calls.KERNELS` that it offers, which fills the
+buffers that it is handed. Checking, allocation, seeds and autograd happen above it. The other two,
+"torch" and "reference", compute with torch's own ops under ordinary autograd.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
-from fusedformer.kernels.backends.calls import ForwardCall
+from fusedformer.kernels.backends.cpu import CpuBackend
 from fusedformer.kernels.backends.cuda import CudaBackend
-from fusedformer.kernels.backends.native import CpuBackend
 from fusedformer.kernels.backends.triton import TritonBackend
 
 
 class Backend(Protocol):
-    def declines(self, call: ForwardCall) -> str | None: ...
+    def offers(self, kernel: str) -> bool: ...
+
+    def declines(self, call: Any) -> str | None:
+        """Why it cannot serve this forward or backward call of a kernel that it offers."""
 
 
 CPU = CpuBackend()
@@ -22,3 +25,5 @@ BACKENDS: dict[str, Backend] = {
     "triton": TritonBackend(),
     "cuda": CudaBackend(),
 }
+# The order in which a call tries them, after those that the dispatch table puts first.
+NAMES = (*BACKENDS, "torch", "reference")

@@ -41,7 +41,9 @@ class CudaBackend(NativeBackend):
     def declines(self, call: ForwardCall) -> str | None:
         reason = self.declines_device(call[0])
         if reason or not isinstance(call, AttentionCall):
-            return reason
+            return reason or ("it has no RMS norm" if getattr(call, "rms", False) else None)
+        if not (call.alibi_slopes is call.key_lengths is call.block_table is None):
+            return "its attention has no ALiBi and no cache"
         if call.q.dtype == torch.float32:
             return "its attention takes bfloat16 and float16 only"
         if _head_size(call) > _LARGEST_HEAD:

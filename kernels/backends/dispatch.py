@@ -1,75 +1,80 @@
-"""Chooses the backend for a call, and lets users see and steer the choice."""
+"""Chooses the backend for a checked call, and lets users steer the choice."""
 
-import threading
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+from torch import Tensor, nn
+from torch.jit import is_tracing
 
-from fusedformer.kernels.backends import BACKENDS, CPU
-from fusedformer.kernels.backends.calls import KERNEL_DTYPES, AttentionCall, ForwardCall
-from fusedformer.kernels.ops.checks import MAX_LENGTH, ArgumentError
+from fusedformer.kernels.backends import BACKENDS, NAMES, record, steering, table, torch_ops
+from fusedformer.kernels.backends.calls import (
+    KERNEL_DTYPES,
+    AttentionCall,
+    ForwardCall,
+    LinearCall,
+    LossCall,
+)
+from fusedformer.kernels.backends.errors import ArgumentError, BackendError
+from fusedformer.kernels.backends.torch_private import (
+    TRACED_TENSORS,
+    constant_when_compiled,
+    under_transform,
+)
 
-REFERENCE = "reference"
 MAX_HEAD_SIZE = 512
-# A smaller product cannot win back the cost of a backward pass through Python. Below _FEW_ROWS,
-# reading the weight takes about as long as that many rows would.
-_FEWEST_MULTIPLIES, _FEW_ROWS = 1 << 21, 16
-PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
+_PORTABLE = "a traced graph must run without this package"
+# What the ops have worked out for each kind of call. Clear it if the table or a backend changes.
+plans: dict[tuple | None, Any] = {}
 
 
-class BackendError(RuntimeError):
-    """The backend named in `use_backend` cannot serve a call."""
+@constant_when_compiled
+def _exporting_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-class Explanation(str):
-    """Readable text, with the chosen `backend` and the reasons of those that `declined`.
-
-    `backend` is None if the one named in `use_backend` declines.
-    """
-
-    backend: str | None
-    declined: dict[str, str]
-
-    def __new__(cls, backend: str | None, declined: dict[str, str]) -> Self:
-        lines = [f"backend: {backend or 'none'}"]
-        lines += [f"  {name} declined: {reason}" for name, reason in declined.items()]
-        text = super().__new__(cls, "\n".join(lines))
-        text.backend, text.declined = backend, declined
-        return text
+def portable_trace() -> bool:
+    """Whether the graph that is being traced must run without this package."""
+    return is_tracing() or _exporting_onnx()
 
 
-class _Explained(BaseException):
-    """Carries an explanation out of a public function before its kernel runs."""
+def _has_own_rules(x: Any) -> bool:
+    """Whether this is a tensor subclass, such as DTensor, that implements every op itself."""
+    kind = type(x)
+    return (
+        kind not in PLAIN_TENSORS
+        and isinstance(x, Tensor)
+        and kind not in TRACED_TENSORS
+        and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    )
 
 
-class _Steering(threading.local):
-    def __init__(self) -> None:
-        self.forced: str | None = None
-        self.explaining = False
+def stays_with_torch(op: str, *inputs: Any) -> bool:
+    """Whether a drop-in must hand its arguments, as they are, to the function that it replaces."""
+    if portable_trace():
+        reason = _PORTABLE
+    elif any(not isinstance(x, Tensor) or x.is_nested or _has_own_rules(x) for x in inputs):
+        reason = "an input is a nested tensor, a subclass or no tensor"
+    else:
+        return False
+    note_torch(op, reason)
+    return True
 
 
-_steering = _Steering()
+def _is_empty(call: Any) -> bool:
+    return any(isinstance(x, Tensor) and x.numel() == 0 for x in call)
 
 
-def explaining() -> bool:
-    return _steering.explaining
-
-
-def under_transform() -> bool:
-    """Whether vmap, torch.func's derivatives or forward-mode AD are at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def _beyond_kernels(call: ForwardCall) -> str | None:
-    """Why only the reference can serve this call, if that is so."""
+def _obstacle_to_fusing(call: Any) -> str | None:
+    """Why only plain formulas can serve this call, if that is so."""
     main = call[0]
     if main.dtype not in KERNEL_DTYPES:
         return f"no kernel computes in {main.dtype}"
-    if under_transform():
-        return "torch.func transforms and forward-mode AD need the reference"
+    if _is_empty(call):
+        return "an input is empty"
     if isinstance(call, AttentionCall) and (
         main.shape[-1] > MAX_HEAD_SIZE or call.v.shape[-1] > MAX_HEAD_SIZE
     ):
@@ -77,106 +82,92 @@ def _beyond_kernels(call: ForwardCall) -> str | None:
     return None
 
 
-def choose(call: ForwardCall, empty: bool) -> str:
-    """Names the backend for a call. One with an `empty` input has no work for any kernel."""
-    forced = _steering.forced
-    if _steering.explaining:
-        raise _Explained(_explain_call(call, empty, forced))
-    if empty or forced == REFERENCE:
-        return REFERENCE
-    obstacle = _beyond_kernels(call)
-    if forced is not None:
-        obstacle = obstacle or BACKENDS[forced].declines(call)
-        if obstacle:
-            raise BackendError(f'the "{forced}" backend cannot serve this call: {obstacle}')
+def refusal(name: str, kernel: str, call: Any) -> str | None:
+    """Why this backend cannot fill the kernel's buffers for this call, if it cannot."""
+    if name == "torch" and isinstance(call, LossCall):
+        return None
+    if name not in BACKENDS:
+        return f"the backends with kernels are {', '.join(BACKENDS)}"
+    backend = BACKENDS[name]
+    if not backend.offers(kernel):
+        return "it has no kernel for this op"
+    return _obstacle_to_fusing(call) or backend.declines(call)
+
+
+def _declines(name: str, kernel: str, call: ForwardCall) -> str | None:
+    if name == "reference" or (name == "torch" and isinstance(call, LinearCall)):
+        return None
+    if under_transform():
+        return "torch.func transforms and forward-mode AD need plain formulas"
+    if name == "torch" and not isinstance(call, LossCall):
+        return _obstacle_to_fusing(call) or torch_ops.declines(call)
+    # Packed attention has no plain formula that a trace would hold rightly for other offsets.
+    if _exporting_onnx() or (is_tracing() and not isinstance(call, AttentionCall)):
+        return _PORTABLE
+    if any(_has_own_rules(x) for x in call):
+        return "a tensor subclass has no rule for this package's ops"
+    return refusal(name, kernel, call)
+
+
+def _forced(kernel: str, call: ForwardCall) -> str | None:
+    """A whole model must run under any backend, so it is forced only for what it can have."""
+    name = steering.thread.forced
+    if name not in BACKENDS:
+        return name
+    if isinstance(call, LinearCall):
+        return "torch" if _declines(name, kernel, call) else name
+    return name if BACKENDS[name].offers(kernel) and not _is_empty(call) else None
+
+
+def choose(kernel: str, call: ForwardCall) -> str:
+    if forced := _forced(kernel, call):
+        if reason := _declines(forced, kernel, call):
+            note(kernel, call, None)
+            raise BackendError(f'the "{forced}" backend cannot serve this call: {reason}')
         return forced
-    if not obstacle:
-        for name, backend in BACKENDS.items():
-            if not backend.declines(call):
-                return name
-    return REFERENCE
+    for name in table.order(call[0].device, table.call_traits(call)):
+        if not _declines(name, kernel, call):
+            break
+    return name
 
 
-def choose_for_product(x: torch.Tensor, weight: torch.Tensor) -> str:
-    """Only the CPU has a kernel for matrix products, so torch's own serve the rest unasked."""
-    obstacle = _leaves_product_to_torch(x, weight)
-    if _steering.explaining:
-        raise _Explained(
-            Explanation(REFERENCE, {"cpu": obstacle}) if obstacle else Explanation("cpu", {})
-        )
-    return REFERENCE if obstacle else "cpu"
+def _recording() -> bool:
+    return not torch.compiler.is_compiling() and bool(record.open_reports)
 
 
-def _leaves_product_to_torch(x: torch.Tensor, weight: torch.Tensor) -> str | None:
-    forced = _steering.forced
-    if not x.is_cpu or x.dtype != torch.float32 or torch._C._is_any_autocast_enabled():
-        return "its products are for fp32 CPU tensors, outside autocast"
-    if torch.compiler.is_compiling() or under_transform():
-        return "compilers and torch.func transforms get torch's own product"
-    if type(x) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS:
-        return "a tensor subclass may have a product of its own"
-    if x.layout != torch.strided or weight.layout != torch.strided:
-        return "an input is sparse"
-    if not (0 < x.numel() <= MAX_LENGTH and 0 < weight.numel() <= MAX_LENGTH):
-        return f"an input is empty, or has more than {MAX_LENGTH} elements"
-    if forced is not None:
-        return None if forced == "cpu" else f'use_backend("{forced}") is in force'
-    rows = x.numel() // x.shape[-1]
-    small = max(rows, _FEW_ROWS) * weight.numel() < _FEWEST_MULTIPLIES
-    if rows == 1 or (small and torch.is_grad_enabled()):
-        return "torch is faster for one row, and for small products with gradients"
-    return None if CPU.outruns_blas else "it is known to beat torch's only on AMD processors"
+def note(kernel: str, call: ForwardCall, chosen: str | None) -> None:
+    """Tells the open reports, and works out the reasons only for them."""
+    if not _recording():
+        return
+    forced = steering.thread.forced
+    outranked = f'use_backend("{forced}") is in force' if forced else f"{chosen} comes first"
+    if chosen == "torch" and not forced:
+        outranked = "the dispatch table expects torch to be faster for such calls on this device"
+    asked = dict.fromkeys([*BACKENDS, *["torch"] * (chosen == "reference" or forced == "torch")])
+    reasons = {name: _declines(name, kernel, call) or outranked for name in asked if name != chosen}
+    nearest = forced if forced in reasons else "triton" if call[0].is_cuda else "cpu"
+    record.add(record.Choice(call.op, chosen, tuple(reasons.items()), reasons.get(nearest, "")))
 
 
-def _explain_call(call: ForwardCall, empty: bool, forced: str | None) -> Explanation:
-    _steering.explaining = False
-    try:
-        chosen = choose(call, empty)
-    except BackendError:
-        chosen = None
-    obstacle = "an input is empty" if empty else _beyond_kernels(call)
-    passed_over = f'use_backend("{forced}") is in force' if forced else f"{chosen} comes first"
-    declined = {
-        name: obstacle or backend.declines(call) or passed_over
-        for name, backend in BACKENDS.items()
-        if name != chosen
-    }
-    return Explanation(chosen, declined)
+def note_torch(op: str, reason: str) -> None:
+    """Tells the open reports of a call that went to torch without reaching an op."""
+    if _recording():
+        record.add(record.Choice(op, "torch", tuple((name, reason) for name in BACKENDS), reason))
 
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Sends this thread's calls to one backend: "cpu", "triton", "cuda" or "reference".
+    """Sends this thread's calls to one backend: "cpu", "triton", "cuda", "torch" or "reference".
 
-    A call that the backend cannot serve raises `BackendError` with the reason. A backward pass
-    uses the backend of its forward pass, wherever it runs.
+    A call that the backend cannot serve raises `BackendError` with the reason. An op for which it
+    has no kernel at all is dispatched as usual. A backward pass, and the replay of a checkpoint,
+    use the backend of the forward pass, wherever they run.
     """
-    if name != REFERENCE and name not in BACKENDS:
-        raise ArgumentError(f"unknown backend {name!r}; choose from {[*BACKENDS, REFERENCE]}")
-    previous = _steering.forced
-    _steering.forced = name
+    if name not in NAMES:
+        raise ArgumentError(f"unknown backend {name!r}; choose from {list(NAMES)}")
+    steering.steer_replays()
+    previous, steering.thread.forced = steering.thread.forced, name
     try:
         yield
     finally:
-        _steering.forced = previous
-
-
-def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Explanation:
-    """Says which backend `op(*args, **kwargs)` would get, and why the others decline.
-
-    `op` is one of this package's functions, or its name. No kernel runs, and the random number
-    generators are left as they were.
-    """
-    import fusedformer
-
-    function = getattr(fusedformer, op, None) if isinstance(op, str) else op
-    if not callable(function):
-        raise ArgumentError(f"op must be a fusedformer function or its name, not {op!r}")
-    _steering.explaining = True
-    try:
-        function(*args, **kwargs)
-    except _Explained as explained:
-        return explained.args[0]
-    finally:
-        _steering.explaining = False
-    raise ArgumentError(f"op {op!r} calls none of fusedformer's kernels")
+        steering.thread.forced = previous

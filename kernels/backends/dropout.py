@@ -8,12 +8,10 @@ GPU thread holds of a tensor-core tile, and also one shuffle away from a CPU vec
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-
-from fusedformer.kernels.backends.dispatch import explaining
-from fusedformer.kernels.ops.checks import ArgumentError
 
 ROUNDS = 7
 _WORD = 0xFFFFFFFF
@@ -23,15 +21,8 @@ _WORD = 0xFFFFFFFF
 Dropout = tuple[Tensor | None, int, float]
 
 
-def lower_dropout(p: float, like: Tensor) -> Dropout:
-    """Draws the seed outside any op, where torch's machinery can see and replay it."""
-    if p == 0:
-        return None, 0, 1.0
-    if not 0 < p <= 1:
-        raise ArgumentError(f"dropout_p must be between 0 and 1, not {p}")
-    # `explain` must leave the generator as it was.
-    seed = like if explaining() else torch.randint(2**63 - 1, (1,), device=like.device)
-    return seed, int(p * 65536 + 0.5), float(1 / (1 - p)) if p < 1 else 0.0
+def dropout_of(call: Any) -> Dropout:
+    return call.seed, call.drop_threshold, call.keep_gain
 
 
 def philox(seed: Tensor, counter: Sequence[Tensor]) -> list[Tensor]:

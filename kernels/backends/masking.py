@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.ops.checks import MAX_LENGTH, ArgumentError
+from fusedformer.kernels.backends.calls import MAX_LENGTH
+from fusedformer.kernels.backends.errors import ArgumentError
 
 UNBOUNDED = MAX_LENGTH
 
@@ -34,13 +35,18 @@ def lower_band(causal: bool, window: Window | None) -> Band:
     return left, 0 if causal else right, True
 
 
+def distances(align_end: bool, queries: int, keys: int, device: torch.device) -> Tensor:
+    """How far each key lies to the right of each query's diagonal."""
+    diagonal = torch.arange(queries, device=device) + (keys - queries if align_end else 0)
+    return torch.arange(keys, device=device) - diagonal[:, None]
+
+
 def band_mask(band: Band, queries: int, keys: int, device: torch.device) -> Tensor | None:
     """The band as a bool matrix, or None if it hides nothing."""
     left, right, align_end = band
     if left == UNBOUNDED and right == UNBOUNDED:
         return None
-    diagonal = torch.arange(queries, device=device) + (keys - queries if align_end else 0)
-    distance = torch.arange(keys, device=device) - diagonal[:, None]
+    distance = distances(align_end, queries, keys, device)
     return (distance >= -left) & (distance <= right)
 
 

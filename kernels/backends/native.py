@@ -1,7 +1,6 @@
 """Loads and calls the compiled libraries."""
 
-import platform
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -9,19 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.backends.calls import (
-    ForwardCall,
-    LayerNormBackwardCall,
-    LayerNormCall,
-    LinearCall,
-)
+from fusedformer.kernels.backends.calls import KERNELS, LayerNormBackwardCall, LayerNormCall
 
+# What every native library has.
 KERNEL_NAMES = tuple(
     f"{op}_{direction}"
     for op in ("attention", "softmax", "layer_norm")
     for direction in ("forward", "backward")
 )
-_DIRECTORY = Path(__file__).parent
+
+
+def argument_names(kernel: str) -> str:
+    """Goes with every call, so that the library reads each argument by name and checks its type."""
+    description = KERNELS[kernel]
+    return " ".join([*description.inputs, *description.buffers, "workers"]).replace("?", "")
 
 
 def load_library(path: Path) -> SimpleNamespace:
@@ -33,25 +33,37 @@ def load_library(path: Path) -> SimpleNamespace:
         raise ImportError(
             f"cannot load fusedformer's kernels from {path}; reinstall the package. {error}"
         ) from error
-    names = filter(module.implements_function, (*KERNEL_NAMES, "linear"))
-    return SimpleNamespace(module=module, **{name: module[name] for name in names})
+    # A string that has been through the FFI is not copied again on each call.
+    lists = tvm_ffi.Array([argument_names(name) for name in KERNELS])
+    functions = {
+        name: partial(module[f"named_{name}"], names)
+        for name, names in zip(KERNELS, lists, strict=True)
+        if module.implements_function(f"named_{name}")
+    }
+    if not functions:
+        raise ImportError(f"{path} is from another release of fusedformer; reinstall the package")
+    return SimpleNamespace(module=module, **functions)
 
 
-def _as_rows(x: Tensor | None) -> Tensor | None:
-    """The norm kernels take a contiguous tensor, or a matrix whose rows are."""
+def as_rows(x: Any) -> Any:
+    """Kernels that work row by row take a contiguous tensor, or a matrix whose rows are."""
     if x is None or x.is_contiguous():
         return x
-    return x.reshape(-1, x.shape[-1]) if x.stride(-1) == 1 else x.contiguous()
+    rows = x.reshape(-1, x.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
 class NativeBackend:
-    """The six ops of a library built from csrc/."""
+    """The kernels of a library built from csrc/."""
 
     def library_path(self) -> Path:
         raise NotImplementedError
 
     def workers(self, like: Tensor) -> int:
         raise NotImplementedError
+
+    def offers(self, kernel: str) -> bool:
+        return hasattr(type(self), kernel)
 
     def gradient_parts(self, rows: int, width: int, workers: int) -> int:
         """Into how many fp32 partial sums a norm's parameter gradients are gathered."""
@@ -62,21 +74,25 @@ class NativeBackend:
         return load_library(self.library_path())
 
     def attention_forward(self, call: Any, *rest: Any) -> None:
-        self.library.attention_forward(*call, *rest, self.workers(call[0]))
+        self.library.attention_forward(*call, *rest, self.workers(call.q))
 
     def attention_backward(self, call: Any, *rest: Any) -> None:
-        self.library.attention_backward(*call, *rest, self.workers(call[0]))
+        self.library.attention_backward(*call, *rest, self.workers(call.q))
 
     def softmax_forward(self, call: Any, *rest: Any) -> None:
-        self.library.softmax_forward(*call, *rest, self.workers(call[0]))
+        self.library.softmax_forward(*call, *rest, self.workers(call.x))
 
     def softmax_backward(self, call: Any, *rest: Any) -> None:
-        self.library.softmax_backward(*call, *rest, self.workers(call[0]))
+        self.library.softmax_backward(*call, *rest, self.workers(call.d_out))
 
-    def layer_norm_forward(self, call: LayerNormCall, *outputs: Tensor | None) -> None:
-        self.library.layer_norm_forward(
-            _as_rows(call.x), _as_rows(call.residual), *call[2:], *outputs, self.workers(call.x)
-        )
+    def layer_norm_forward(
+        self, call: LayerNormCall, out: Tensor, total: Tensor | None, moments: Tensor | None
+    ) -> None:
+        if not (
+            call.x.is_contiguous() and (call.residual is None or call.residual.is_contiguous())
+        ):
+            call = call._replace(x=as_rows(call.x), residual=as_rows(call.residual))
+        self.library.layer_norm_forward(*call, out, total, moments, self.workers(out))
 
     def layer_norm_backward(
         self,
@@ -90,42 +106,9 @@ class NativeBackend:
         partials = d_parameters
         if d_parameters is not None and parts > 1:
             partials = d_parameters.new_empty((parts, *d_parameters.shape))
-        self.library.layer_norm_backward(
-            _as_rows(call.sum), call.weight, call.moments, _as_rows(call.d_out),
-            _as_rows(call.d_sum_out), *call[5:], d_sum, d_x, partials, workers,
-        )  # fmt: skip
+        total, d_out, d_sum_out = as_rows(call.sum), as_rows(call.d_out), as_rows(call.d_sum_out)
+        if total is not call.sum or d_out is not call.d_out or d_sum_out is not call.d_sum_out:
+            call = call._replace(sum=total, d_out=d_out, d_sum_out=d_sum_out)
+        self.library.layer_norm_backward(*call, d_sum, d_x, partials, workers)
         if partials is not None and parts > 1:
             torch.sum(partials, 0, out=d_parameters)
-
-
-class CpuBackend(NativeBackend):
-    @property
-    def instruction_set(self) -> str:
-        """Follows torch's choice, and so also its ATEN_CPU_CAPABILITY variable."""
-        capability = torch.backends.cpu.get_cpu_capability().lower()
-        built = platform.machine() == "x86_64" and capability in ("avx2", "avx512")
-        return capability if built else "baseline"
-
-    def library_path(self) -> Path:
-        return _DIRECTORY / f"cpu_{self.instruction_set}.so"
-
-    def workers(self, like: Tensor) -> int:
-        return torch.get_num_threads()
-
-    def declines(self, call: ForwardCall) -> str | None:
-        main = call[0]
-        # Meta tensors only reach the fake rule, which is the same for every backend.
-        return None if main.is_cpu or main.is_meta else f"the tensors are on {main.device}"
-
-    @cached_property
-    def outruns_blas(self) -> bool:
-        """torch's x86 builds multiply through MKL, which keeps its best code for Intel's chips."""
-        return (
-            self.instruction_set != "baseline"
-            and torch.backends.mkl.is_available()
-            and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-        )
-
-    def linear(self, call: LinearCall, out: Tensor, add: bool = False) -> None:
-        """With `add`, the product is added to `out`."""
-        self.library.linear(*call, out, add, self.workers(out))

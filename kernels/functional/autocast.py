@@ -1,4 +1,6 @@
-"""Gives inputs the dtypes that torch's own operations get under autocast."""
+"""Gives inputs the dtypes that kernels take, and that torch's own ops get under autocast."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -6,7 +8,8 @@ from torch import Tensor
 
 def _eligible(x: Tensor) -> bool:
     return (
-        x.is_floating_point()
+        isinstance(x, Tensor)
+        and x.is_floating_point()
         and x.dtype != torch.float64
         and not x.is_meta
         and torch.is_autocast_enabled(x.device.type)
@@ -19,4 +22,11 @@ def for_matmul(x: Tensor) -> Tensor:
 
 def for_reduction(x: Tensor) -> Tensor:
     """Softmax and layer norm run in fp32 on accelerators, and are left alone on the CPU."""
-    return x.float() if not x.is_cpu and _eligible(x) else x
+    return x.float() if _eligible(x) and not x.is_cpu else x
+
+
+def no_wider_than(x: Any, main: Tensor) -> Any:
+    """Kernels read no float64, which only an input of that dtype has any use for."""
+    if isinstance(x, Tensor) and x.dtype == torch.float64 and main.dtype != torch.float64:
+        return x.float()
+    return x

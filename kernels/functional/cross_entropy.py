@@ -1,16 +1,16 @@
 """The output projection and its cross-entropy, a few rows of logits at a time."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.backends import reference
-from fusedformer.kernels.backends.dispatch import explaining, under_transform
+from fusedformer.kernels.backends.calls import LossCall
+from fusedformer.kernels.backends.errors import ArgumentError
+from fusedformer.kernels.backends.torch_private import any_autocast
 from fusedformer.kernels.functional import autocast
-from fusedformer.kernels.functional.softmax import masked_softmax
-from fusedformer.kernels.ops.checks import ArgumentError, check_alike, check_device, check_float
-from fusedformer.kernels.ops.cross_entropy import Loss
+from fusedformer.kernels.functional.scalars import lower_softcap, number
+from fusedformer.kernels.ops.checks import check_tensor
+from fusedformer.kernels.ops.cross_entropy import LOSS
+from fusedformer.kernels.ops.kernel import needs_gradient
 
 
 def linear_cross_entropy(
@@ -22,6 +22,8 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     consistency: float = 0.0,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """`cross_entropy(hidden @ weight.T, target)` without ever holding all the logits.
 
@@ -35,22 +37,21 @@ def linear_cross_entropy(
         consistency: if positive, `hidden` is (2, ..., d): two passes over the same tokens under
             different dropout. Each pass also pays this multiple of its KL divergence from the
             other's prediction, which counts as a constant. The loss must be a mean or a sum.
+        bias: (classes,), added to the logits.
+        softcap: c, for c * tanh(logit / c), after the bias.
 
     Returns:
         The loss, in fp32 for 16-bit inputs.
     """
-    check_float("hidden", hidden)
-    if torch._C._is_any_autocast_enabled():
+    for name, x in (("hidden", hidden), ("weight", weight), ("target", target)):
+        check_tensor(name, x)
+    if any_autocast():
         hidden, weight = autocast.for_matmul(hidden), autocast.for_matmul(weight)
-    check_alike("weight", weight, "hidden", hidden)
-    check_device("target", target, "hidden", hidden)
-    if not 0 <= consistency < math.inf:
-        raise ArgumentError(f"consistency must be finite and not negative, not {consistency}")
+        bias = None if bias is None else autocast.for_matmul(bias)
     if consistency:
-        if reduction == "none" or hidden.dim() < 2 or hidden.shape[0] != 2:
+        if hidden.dim() < 2 or hidden.shape[0] != 2:
             raise ArgumentError(
-                "consistency needs hidden to be (2, ..., d) and a mean or a sum, "
-                f"not {tuple(hidden.shape)} and {reduction!r}"
+                f"consistency needs hidden to be (2, ..., d), not {tuple(hidden.shape)}"
             )
         target = target.expand(2, *target.shape)
     if weight.dim() != 2 or hidden.shape != (*target.shape, weight.shape[1]):
@@ -62,20 +63,24 @@ def linear_cross_entropy(
         raise ArgumentError(f"target must hold int64 or int32 class indices, not {target.dtype}")
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f'reduction must be "mean", "sum" or "none", not {reduction!r}')
-    if not 0 <= label_smoothing <= 1:
-        raise ArgumentError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
 
-    rows, labels = hidden.reshape(target.numel(), weight.shape[1]), target.reshape(-1).long()
-    if explaining():
-        masked_softmax(rows)  # the softmax names the backend; the products may be torch's
-    options = (float(label_smoothing), ignore_index, float(consistency))
-    if under_transform():
-        loss = reference.cross_entropies(rows, weight, labels, *options)
-        loss = loss if reduction == "none" else loss.sum()
-    else:
-        loss = Loss.apply(
-            rows, weight, labels, *options, reduction != "none", torch.is_grad_enabled()
-        )
+    summed, labels = reduction != "none", target.reshape(-1).long()
+    call = LossCall(
+        hidden=hidden.reshape(target.numel(), weight.shape[1]),
+        weight=weight,
+        bias=bias,
+        target=labels,
+        row_scales=None,
+        smoothing=number("label_smoothing", label_smoothing),
+        ignore_index=int(ignore_index),
+        consistency=number("consistency", consistency),
+        softcap=lower_softcap(softcap),
+        summed=summed,
+        hidden_gradient=summed and needs_gradient(hidden),
+        weight_gradient=summed and needs_gradient(weight),
+        bias_gradient=summed and needs_gradient(bias),
+    )
+    loss = LOSS(call)[0]
     if reduction == "none":
         return loss.view(target.shape)
     if reduction == "sum":

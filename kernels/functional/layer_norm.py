@@ -1,17 +1,21 @@
-"""`layer_norm` and `add_layer_norm`: check the arguments, lower them and run a backend."""
+"""Layer norm and RMS norm, alone or after dropout and a residual."""
 
 from collections.abc import Sequence
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing
 
-from fusedformer.kernels.backends import reference
+from fusedformer.kernels.backends import torch_ops
 from fusedformer.kernels.backends.calls import LayerNormCall
-from fusedformer.kernels.backends.dispatch import REFERENCE, choose
-from fusedformer.kernels.backends.dropout import lower_dropout
+from fusedformer.kernels.backends.dispatch import stays_with_torch
+from fusedformer.kernels.backends.errors import ArgumentError
+from fusedformer.kernels.backends.torch_private import any_autocast
 from fusedformer.kernels.functional import autocast
-from fusedformer.kernels.ops.checks import ArgumentError, check_device, check_float, check_length
+from fusedformer.kernels.functional.scalars import lower_dropout, number
+from fusedformer.kernels.ops.checks import check_float, check_tensor
+from fusedformer.kernels.ops.kernel import needs_gradient
 from fusedformer.kernels.ops.layer_norm import LAYER_NORM
 
 
@@ -23,22 +27,25 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """A drop-in for `torch.nn.functional.layer_norm`."""
-    check_float("input", input)
-    if torch._C._is_any_autocast_enabled():
-        input = autocast.for_reduction(input)
-    shape = input.shape
     row = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
-    if not row or shape[-len(row) :] != row:
-        raise ArgumentError(
-            f"normalized_shape {row} must be the last axes of input, whose shape is {tuple(shape)}"
-        )
-    _check_parameters(weight, bias, row, "input", input)
-    if len(row) > 1:
-        input = input.flatten(-len(row))
-        weight = None if weight is None else weight.flatten()
-        bias = None if bias is None else bias.flatten()
-    out = _run(LayerNormCall(input, None, weight, bias, float(eps), False, None, 0, 1.0))[0]
-    return out.reshape(shape) if len(row) > 1 else out
+    unusual = type(input) is not Tensor or input.is_nested or is_tracing()
+    if unusual and stays_with_torch("layer_norm", input):
+        return torch_ops.original("layer_norm")(input, row, weight, bias, eps)
+    return _normalise(input, row, weight, bias, eps, False)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """A drop-in for `torch.nn.functional.rms_norm`."""
+    row = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+    unusual = type(input) is not Tensor or input.is_nested or is_tracing()
+    if unusual and stays_with_torch("rms_norm", input):
+        return torch_ops.original("rms_norm")(input, row, weight, eps)
+    return _normalise(input, row, _any_weight(weight, input), None, _rms_eps(eps, input), True)
 
 
 # fmt: off
@@ -66,56 +73,111 @@ def add_layer_norm(
     `x` and `residual` have one shape, and the results have the dtype of their sum. With
     `return_sum` the result is (output, sum), as a pre-norm block needs.
     """
-    check_float("x", x)
-    check_float("residual", residual)
-    check_device("residual", residual, "x", x)
+    x, residual = _terms(x, residual)
+    return _add_and_normalise(x, residual, weight, bias, eps, dropout_p, return_sum, False)
+
+
+# fmt: off
+@overload
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None,
+                 eps: float | None = None, *, dropout_p: float = 0.0,
+                 return_sum: Literal[False] = False) -> Tensor: ...
+@overload
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None,
+                 eps: float | None = None, *, dropout_p: float = 0.0,
+                 return_sum: Literal[True]) -> tuple[Tensor, Tensor]: ...
+# fmt: on
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    dropout_p: float = 0.0,
+    return_sum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`add_layer_norm` with an RMS norm."""
+    x, residual = _terms(x, residual)
+    weight, eps = _any_weight(weight, residual), _rms_eps(eps, residual)
+    return _add_and_normalise(x, residual, weight, None, eps, dropout_p, return_sum, True)
+
+
+def _normalise(
+    x: Tensor, row: tuple[int, ...], weight: Any, bias: Any, eps: float, rms: bool
+) -> Tensor:
     shape = x.shape
-    if not shape or shape != residual.shape:
+    if len(row) != 1 or not shape or shape[-1] != row[0]:
+        return _normalise_several_axes(x, row, weight, bias, eps, rms)
+    if any_autocast():
+        x = autocast.for_reduction(x)
+        weight, bias = _under_autocast(weight, x), _under_autocast(bias, x)
+    eps = eps if type(eps) is float else number("eps", eps)
+    try:
+        return LAYER_NORM(LayerNormCall(x, None, weight, bias, eps, False, None, 0, 1.0, rms))[0]
+    except ArgumentError as error:
+        raise error.renamed(x="input") from None
+
+
+def _normalise_several_axes(
+    x: Tensor, row: tuple[int, ...], weight: Any, bias: Any, eps: float, rms: bool
+) -> Tensor:
+    if not row or x.shape[-len(row) :] != row:
         raise ArgumentError(
-            "x and residual must have one shape of at least one axis, "
-            f"not {tuple(shape)} and {tuple(residual.shape)}"
+            f"normalized_shape {row} must be the last axes of input, of shape {tuple(x.shape)}"
         )
-    if torch._C._is_any_autocast_enabled():
-        residual = autocast.for_reduction(residual)
-    if x.dtype != residual.dtype:
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None:
+            check_tensor(name, parameter)
+            if parameter.shape != row:
+                raise ArgumentError(f"{name} must have shape {row}, not {tuple(parameter.shape)}")
+    rows = x.flatten(-len(row))
+    weight, bias = (None if p is None else p.flatten() for p in (weight, bias))
+    return _normalise(rows, (rows.shape[-1],), weight, bias, eps, rms).reshape(x.shape)
+
+
+def _terms(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives the residual the dtype of the sum."""
+    if type(x) is not Tensor or type(residual) is not Tensor or x.dtype != residual.dtype:
+        check_float("x", x)
+        check_float("residual", residual)
         residual = residual.to(torch.promote_types(x.dtype, residual.dtype))
-        if residual.dtype == torch.float64:
-            x = x.double()
-    _check_parameters(weight, bias, (shape[-1],), "x", residual)
-    keep_sum = return_sum or (
-        torch.is_grad_enabled()
-        and any(
-            tensor is not None and tensor.requires_grad for tensor in (x, residual, weight, bias)
-        )
-    )
-    dropout = lower_dropout(dropout_p, x)
-    results = _run(LayerNormCall(x, residual, weight, bias, float(eps), bool(keep_sum), *dropout))
+        x = x.double() if residual.dtype == torch.float64 else x
+    return x, autocast.for_reduction(residual) if any_autocast() else residual
+
+
+def _add_and_normalise(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    dropout_p: float,
+    return_sum: bool,
+    rms: bool,
+) -> Tensor | tuple[Tensor, Tensor]:
+    if any_autocast():
+        weight, bias = _under_autocast(weight, residual), _under_autocast(bias, residual)
+    keep_sum = bool(return_sum) or needs_gradient(x, residual, weight, bias)
+    options = (number("eps", eps), keep_sum, *lower_dropout(dropout_p, x), rms)
+    results = LAYER_NORM(LayerNormCall(x, residual, weight, bias, *options))
     return results[:2] if return_sum else results[0]
 
 
-def _run(call: LayerNormCall) -> tuple:
-    check_length("the input", call.x.shape[-1])
-    backend = choose(call, empty=call.x.numel() == 0)
-    return reference.layer_norm(call) if backend == REFERENCE else LAYER_NORM(backend, call)
+def _under_autocast(parameter: Any, x: Tensor) -> Any:
+    """Autocast may leave an fp32 input with 16-bit parameters."""
+    narrow = isinstance(parameter, Tensor) and parameter.dtype in (torch.bfloat16, torch.float16)
+    return parameter.float() if narrow and x.dtype == torch.float32 else parameter
 
 
-def _check_parameters(
-    weight: Tensor | None, bias: Tensor | None, row: tuple[int, ...], main_name: str, main: Tensor
-) -> None:
-    for name, parameter in (("weight", weight), ("bias", bias)):
-        if parameter is None:
-            continue
-        check_device(name, parameter, main_name, main)
-        if parameter.shape != row:
-            raise ArgumentError(f"{name} must have shape {row}, not {tuple(parameter.shape)}")
-        dtype = parameter.dtype
-        if dtype != main.dtype and not _may_mix(dtype, main.dtype):
-            raise ArgumentError(f"{name} has dtype {dtype}, but {main_name} has {main.dtype}")
+def _any_weight(weight: Any, x: Tensor) -> Any:
+    """torch's RMS norm takes a weight of any float dtype."""
+    if not isinstance(weight, Tensor) or weight.dtype == x.dtype or not weight.is_floating_point():
+        return weight
+    return weight.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _may_mix(parameter: torch.dtype, main: torch.dtype) -> bool:
-    """16-bit inputs may have fp32 parameters, and autocast may leave it the other way round."""
-    if parameter == torch.float32:
-        return main.itemsize == 2
-    narrow = parameter in (torch.bfloat16, torch.float16)
-    return narrow and main == torch.float32 and torch._C._is_any_autocast_enabled()
+def _rms_eps(eps: float | None, x: Tensor) -> float:
+    """As in torch, the default is the spacing of the type in which the squares are summed."""
+    if eps is not None:
+        return eps
+    return torch.finfo(torch.float64 if x.dtype == torch.float64 else torch.float32).eps

@@ -1,45 +1,52 @@
 """`linear`: the projections around attention, which are most of a Transformer's arithmetic."""
 
-import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.jit import is_tracing
 
-from fusedformer.kernels.backends.calls import LinearCall
-from fusedformer.kernels.backends.dispatch import REFERENCE, choose_for_product
+from fusedformer.kernels.backends import torch_ops
+from fusedformer.kernels.backends.calls import ACTIVATIONS, ActivationCall, LinearCall
+from fusedformer.kernels.backends.dispatch import note_torch, stays_with_torch
+from fusedformer.kernels.backends.errors import ArgumentError
+from fusedformer.kernels.backends.torch_private import any_autocast
+from fusedformer.kernels.ops.activation import ACTIVATION, SMOOTH
+from fusedformer.kernels.ops.kernel import needs_gradient
 from fusedformer.kernels.ops.linear import LINEAR
+
+_ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
 
 
 def linear(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool = False
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    relu: bool = False,
+    activation: str | None = None,
 ) -> Tensor:
-    """A drop-in for `torch.nn.functional.linear`, followed by a ReLU on request.
+    """A drop-in for `torch.nn.functional.linear`, followed by an activation on request.
 
-    A kernel serves most fp32 products on AMD processors. Every other call goes to torch.
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu", and `relu=True` is short for the first.
+    The dispatch table says where a kernel serves. Every other call goes to torch.
     """
-    if not _fits(input, weight, bias) or choose_for_product(input, weight) == REFERENCE:
-        out = F.linear(input, weight, bias)
-        return out.relu_() if relu else out
-    if input.ndim == 2:
-        return LINEAR("cpu", LinearCall(input, weight, bias, bool(relu)))
-    out = LINEAR("cpu", LinearCall(input.reshape(-1, input.shape[-1]), weight, bias, bool(relu)))
-    return out.view(*input.shape[:-1], -1)
-
-
-def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether this is the usual call. torch serves the others, or says what is wrong with them."""
-    return (
-        isinstance(x, Tensor)
-        and _alike(weight, x, 2)
-        and not x.is_nested
-        and x.ndim > 0
-        and x.shape[-1] == weight.shape[1]
-        and (bias is None or (_alike(bias, x, 1) and bias.shape[0] == weight.shape[0]))
-    )
-
-
-def _alike(tensor: Tensor, x: Tensor, axes: int) -> bool:
-    return (
-        isinstance(tensor, Tensor)
-        and tensor.ndim == axes
-        and tensor.dtype == x.dtype
-        and tensor.is_cpu == x.is_cpu
-    )
+    code = _ACTIVATION_CODES.get("relu" if relu and activation is None else activation)
+    if code is None or (relu and activation not in (None, "relu")):
+        raise ArgumentError(f"activation must be one of {ACTIVATIONS[1:]}, and not join relu=True")
+    call = LinearCall(input, weight, bias, code)
+    if is_compiling():  # a compiler does more with torch's own product
+        return torch_ops.linear(call)
+    if any_autocast():
+        note_torch("linear", "its products are for fp32, outside autocast")
+        return torch_ops.linear(call)
+    if (type(input) is not Tensor or is_tracing()) and stays_with_torch("linear", input):
+        return torch_ops.linear(call)
+    try:
+        # A backward pass needs the product as it was before a smooth activation.
+        if code in SMOOTH and input.is_cpu and needs_gradient(input, weight, bias):
+            return ACTIVATION(ActivationCall(LINEAR(call._replace(activation=0)), None, code))
+        return LINEAR(call)
+    except (ArgumentError, TypeError) as error:
+        reason = str(error)
+    # torch takes a few more shapes and layouts, and has its own errors for the rest.
+    note_torch("linear", reason)
+    return torch_ops.linear(call)

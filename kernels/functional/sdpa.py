@@ -6,7 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing
 
+from fusedformer.kernels.backends import torch_ops
+from fusedformer.kernels.backends.dispatch import stays_with_torch
+from fusedformer.kernels.backends.errors import ArgumentError
 from fusedformer.kernels.backends.masking import (
     CAUSAL_FROM_END,
     CAUSAL_FROM_START,
@@ -14,8 +18,9 @@ from fusedformer.kernels.backends.masking import (
     Band,
     merge_batch_axes,
 )
+from fusedformer.kernels.backends.torch_private import any_autocast
 from fusedformer.kernels.functional.attention import Names, attend
-from fusedformer.kernels.ops.checks import ArgumentError, check_broadcasts, check_float
+from fusedformer.kernels.ops.checks import check_broadcasts, check_float, check_tensor
 
 _NAMES = Names("query", "key", "value", "attn_mask", "attn_mask")
 
@@ -36,12 +41,27 @@ def scaled_dot_product_attention(
     As in torch, `is_causal` aligns the first query with the first key. It may be combined with
     `attn_mask`, and then both apply.
     """
+    usual = type(query) is type(key) is type(value) is Tensor and not (
+        query.is_nested or key.is_nested or value.is_nested or is_tracing()
+    )
+    if not usual and stays_with_torch("attention", query, key, value):
+        return torch_ops.original("scaled_dot_product_attention")(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
     band = CAUSAL_FROM_START if is_causal else EVERYTHING
     if attn_mask is not None and _is_causal_bias(attn_mask):
         band, attn_mask = _lower_causal_bias(attn_mask, query, key, is_causal), None
 
+    if attn_mask is not None:
+        check_tensor("attn_mask", attn_mask)
+    q, k, v = query.shape, key.shape, value.shape
     batch_shape = None
-    if not _has_plain_shapes(query, key, value, enable_gqa):
+    if not (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and k[1] == v[1]
+        and (enable_gqa or q[1] == k[1])
+    ):
         query, key, value, batch_shape = _to_four_axes(query, key, value, enable_gqa)
         if attn_mask is not None:
             shape = (*batch_shape, query.shape[2], key.shape[2])
@@ -51,13 +71,29 @@ def scaled_dot_product_attention(
     mask = bias = None
     if attn_mask is None or attn_mask.dtype == torch.bool:
         mask = attn_mask
-    elif attn_mask.dtype in (torch.float32, query.dtype) or torch._C._is_any_autocast_enabled():
+    elif attn_mask.dtype in (torch.float32, query.dtype) or any_autocast():
         bias = attn_mask
     else:
         raise ArgumentError(
             f"attn_mask must be bool, float32 or {query.dtype} like query, not {attn_mask.dtype}"
         )
-    out = attend(query, key, value, mask, bias, band, scale, dropout_p, None, None, False, _NAMES)
+    # Callers take views of the output, so it is stored as torch stores it. On the CPU, that is
+    # contiguously wherever its fused kernel declines.
+    contiguous = (
+        query.is_cpu
+        and not query.is_contiguous()
+        and bool(
+            dropout_p
+            or batch_shape is not None
+            or q[3] != v[3]
+            or not query.stride()[3] == key.stride()[3] == value.stride()[3] == 1
+            or (
+                attn_mask is not None and (attn_mask.requires_grad or attn_mask.dim() not in (2, 4))
+            )
+        )
+    )
+    options = (band, scale, dropout_p, None, None, False, _NAMES)
+    out = attend(query, key, value, mask, bias, *options, contiguous_out=contiguous)
     assert isinstance(out, Tensor)
     return out if batch_shape is None else out.reshape(*batch_shape, *out.shape[2:])
 
@@ -79,18 +115,6 @@ def _lower_causal_bias(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -
             f"attn_mask is for lengths {bias.seq_len_q, bias.seq_len_kv}, not {lengths}"
         )
     return CAUSAL_FROM_END if bias.variant.name == "LOWER_RIGHT" else CAUSAL_FROM_START
-
-
-def _has_plain_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
-    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
-        return False
-    q, k, v = query.shape, key.shape, value.shape
-    return (
-        len(q) == len(k) == len(v) == 4
-        and q[0] == k[0] == v[0]
-        and k[1] == v[1]
-        and (enable_gqa or q[1] == k[1])
-    )
 
 
 def _to_four_axes(

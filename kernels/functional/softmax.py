@@ -1,15 +1,14 @@
-"""`masked_softmax`: check the arguments, lower them and run a backend."""
+"""`masked_softmax`."""
 
-import torch
 from torch import Tensor
 
-from fusedformer.kernels.backends import reference
 from fusedformer.kernels.backends.calls import SoftmaxCall
-from fusedformer.kernels.backends.dispatch import REFERENCE, choose
-from fusedformer.kernels.backends.dropout import lower_dropout
 from fusedformer.kernels.backends.masking import lower_band, merge_batch_axes
+from fusedformer.kernels.backends.torch_private import any_autocast
 from fusedformer.kernels.functional import autocast
-from fusedformer.kernels.ops.checks import check_broadcasts, check_device, check_float, check_length
+from fusedformer.kernels.functional.scalars import lower_dropout, number
+from fusedformer.kernels.ops.checks import check_broadcasts, check_tensor
+from fusedformer.kernels.ops.kernel import needs_gradient
 from fusedformer.kernels.ops.softmax import SOFTMAX
 
 
@@ -31,31 +30,24 @@ def masked_softmax(
         causal: hides later columns, with the last row aligned to the last column.
         dropout_p: the probability of dropping a weight.
     """
-    check_float("x", x)
-    if torch._C._is_any_autocast_enabled():
+    check_tensor("x", x)
+    if any_autocast():
         x = autocast.for_reduction(x)
-    shape = x.shape
-    for length in shape[-2:]:
-        check_length("x", length)
-    if mask is not None:
-        check_device("mask", mask, "x", x)
-        if mask.dtype != torch.bool:
-            check_float("mask", mask)
-        check_broadcasts("mask", mask, shape)
-        if mask.dtype == torch.float64 and x.dtype != torch.float64:
-            mask = mask.float()
+    shape, mask = x.shape, autocast.no_wider_than(mask, x)
     reshaped = not 1 <= len(shape) <= 4
     if reshaped:
         x = x.flatten(0, -4) if shape else x[None]
-        mask = None if mask is None else merge_batch_axes(mask, shape)
-
-    keep_undropped = dropout_p != 0 and (
-        torch.is_grad_enabled() and (x.requires_grad or (mask is not None and mask.requires_grad))
-    )
+        if mask is not None:
+            check_tensor("mask", mask)
+            check_broadcasts("mask", mask, shape)
+            mask = merge_batch_axes(mask, shape)
     call = SoftmaxCall(
-        x, mask, *lower_band(causal, None), float(scale), bool(keep_undropped),
+        x,
+        mask,
+        *lower_band(causal, None),
+        number("scale", scale),
+        bool(dropout_p != 0 and needs_gradient(x, mask)),
         *lower_dropout(dropout_p, x),
-    )  # fmt: skip
-    backend = choose(call, empty=x.numel() == 0)
-    out = reference.softmax(call) if backend == REFERENCE else SOFTMAX(backend, call)[0]
+    )
+    out = SOFTMAX(call)[0]
     return out.reshape(shape) if reshaped else out

@@ -1,1 +1,1 @@
-"""The `torch.library` ops: what they allocate, and their autograd rules."""
+"""Each op's checks, allocation and autograd rule. Every route into a kernel passes through here."""

@@ -5,35 +5,65 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.backends.calls import LinearCall
-from fusedformer.kernels.ops.registry import Differentiable, Kernel, needs_plain_backward
+from fusedformer.kernels.backends.calls import ACTIVATIONS, ActivationCall, LinearCall
+from fusedformer.kernels.backends.errors import ArgumentError
+from fusedformer.kernels.ops import checks
+from fusedformer.kernels.ops.activation import SMOOTH, activation_gradients
+from fusedformer.kernels.ops.kernel import Op, needs_plain_backward
+
+_RELU = ACTIVATIONS.index("relu")
 
 
-def _allocate(call: LinearCall) -> Tensor:
-    return call.x.new_empty(call.x.shape[0], call.weight.shape[0])
+class _Linear(Op):
+    name, formula, differentiable = "linear", "linear", 3
+
+    def check(self, call: LinearCall, *extras: Any) -> None:
+        x, weight = call.x, call.weight
+        checks.check_rows("x", x)
+        checks.check_alike("weight", weight, "x", x)
+        if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
+            raise ArgumentError(f"weight must be (width, {x.shape[-1]}), not {tuple(weight.shape)}")
+        checks.check_exactly("bias", call.bias, (weight.shape[0],), x.dtype, "x", x)
+        if not 0 <= call.activation < len(ACTIVATIONS):
+            raise ArgumentError(f"activation must index {ACTIVATIONS}, not be {call.activation}")
+
+    def allocate(self, call: LinearCall, *extras: Any) -> Tensor:
+        return call.x.new_empty(*call.x.shape[:-1], call.weight.shape[0])
+
+    def flops(self, call: LinearCall) -> int:
+        return 2 * call.x.numel() * call.weight.shape[0]
+
+    def remember(self, ctx: Any, call: LinearCall, outputs: Tensor) -> None:
+        # Each factor is needed only for the other's gradient, which matters with frozen weights.
+        again = call.activation in SMOOTH
+        ctx.save_for_backward(
+            call.x if again or call.weight.requires_grad else None,
+            call.weight,
+            call.bias if again else None,
+            outputs if call.activation == _RELU else None,
+        )
+        ctx.activation = call.activation
+
+    def gradients(self, ctx: Any, *d_outputs: Any) -> tuple:
+        (d_out,), (x, weight, bias, rectified) = d_outputs, ctx.saved_tensors
+        x_wanted, weight_wanted, bias_wanted = ctx.needs_input_grad[:3]
+        plain = needs_plain_backward(d_out)
+        if rectified is not None:
+            d_out = torch.ops.aten.threshold_backward(d_out, rectified, 0)
+        elif ctx.activation:
+            gate = self.again(ctx.backend, LinearCall(x, weight, bias, 0))
+            call = ActivationCall(gate, None, ctx.activation)
+            d_out = activation_gradients(ctx.backend, call, (True,), d_out)[0]
+
+        def product(a: Tensor, b: Tensor) -> Tensor:
+            return a @ b if plain else self.on(ctx.backend, LinearCall(a, b.T, None, 0))
+
+        rows = d_out.reshape(-1, d_out.shape[-1]) if weight_wanted or bias_wanted else d_out
+        return (
+            product(d_out, weight) if x_wanted else None,
+            product(rows.T, x.reshape(-1, x.shape[-1])) if weight_wanted else None,
+            rows.sum(0) if bias_wanted else None,
+        )
 
 
-_PRODUCT = Kernel("linear", LinearCall, _allocate, "Tensor")
-
-
-def _remember(ctx: Any, call: LinearCall, out: Tensor) -> None:
-    ctx.save_for_backward(call.x, call.weight, out if call.relu else None)
-
-
-def _gradients(ctx: Any, d_out: Tensor) -> tuple:
-    x, weight, rectified = ctx.saved_tensors
-    wanted, plain = ctx.needs_input_grad, needs_plain_backward(d_out)
-    if rectified is not None:
-        d_out = torch.ops.aten.threshold_backward(d_out, rectified, 0)
-
-    def product(a: Tensor, b: Tensor) -> Tensor:
-        return a @ b if plain else _PRODUCT(ctx.backend, LinearCall(a, b.T, None, False))
-
-    return (
-        product(d_out, weight) if wanted[0] else None,
-        product(d_out.T, x) if wanted[1] else None,
-        d_out.sum(0) if wanted[2] else None,
-    )
-
-
-LINEAR = Differentiable(_PRODUCT, 3, _remember, _gradients)
+LINEAR = _Linear()

@@ -1,15 +1,25 @@
 """Fused attention, masked softmax and layer norm for PyTorch."""
 
+from fusedformer.integrations.enable import disable, enable
 from fusedformer.integrations.modules import LayerNorm, Linear, MultiheadAttention
-from fusedformer.integrations.patching import patch, route_functional
-from fusedformer.kernels.backends.dispatch import BackendError, explain, use_backend
+from fusedformer.integrations.patching import patch
+from fusedformer.kernels.backends.dispatch import use_backend
+from fusedformer.kernels.backends.errors import ArgumentError, BackendError
+from fusedformer.kernels.backends.record import report
 from fusedformer.kernels.functional.attention import attention, varlen_attention
 from fusedformer.kernels.functional.cross_entropy import linear_cross_entropy
-from fusedformer.kernels.functional.layer_norm import add_layer_norm, layer_norm
+from fusedformer.kernels.functional.explain import explain
+from fusedformer.kernels.functional.gating import geglu, swiglu
+from fusedformer.kernels.functional.layer_norm import (
+    add_layer_norm,
+    add_rms_norm,
+    layer_norm,
+    rms_norm,
+)
 from fusedformer.kernels.functional.linear import linear
+from fusedformer.kernels.functional.rotary import rotary
 from fusedformer.kernels.functional.sdpa import scaled_dot_product_attention
 from fusedformer.kernels.functional.softmax import masked_softmax
-from fusedformer.kernels.ops.checks import ArgumentError
 
 __all__ = [
     "ArgumentError",
@@ -18,15 +28,22 @@ __all__ = [
     "Linear",
     "MultiheadAttention",
     "add_layer_norm",
+    "add_rms_norm",
     "attention",
+    "disable",
+    "enable",
     "explain",
+    "geglu",
     "layer_norm",
     "linear",
     "linear_cross_entropy",
     "masked_softmax",
     "patch",
-    "route_functional",
+    "report",
+    "rms_norm",
+    "rotary",
     "scaled_dot_product_attention",
+    "swiglu",
     "use_backend",
     "varlen_attention",
 ]

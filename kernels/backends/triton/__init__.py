@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 
-from fusedformer.kernels.backends.calls import ForwardCall
+from fusedformer.kernels.backends.calls import AttentionCall, ForwardCall
 
 _INSTALLED = find_spec("triton") is not None
 _MODULES = {
@@ -23,9 +23,18 @@ def interpreting() -> bool:
 
 
 class TritonBackend:
+    def offers(self, kernel: str) -> bool:
+        return kernel in _MODULES
+
     def declines(self, call: ForwardCall) -> str | None:
         if not _INSTALLED:
             return "Triton is not installed"
+        if getattr(call, "rms", False):
+            return "it has no RMS norm"
+        if isinstance(call, AttentionCall) and not (
+            call.alibi_slopes is call.key_lengths is call.block_table is None
+        ):
+            return "its attention has no ALiBi and no cache"
         main = call[0]
         if main.is_cuda:
             return None

@@ -6,6 +6,7 @@ import torch
 import triton.language as tl
 
 from fusedformer.kernels.backends.calls import AttentionCall
+from fusedformer.kernels.backends.dropout import dropout_of
 from fusedformer.kernels.backends.triton.launch import ceil_div, power_of_two_above
 from fusedformer.kernels.backends.triton.tensors import Inputs, view_of
 from fusedformer.kernels.backends.triton.tiles import Layout
@@ -24,7 +25,7 @@ def inputs_of(call: AttentionCall) -> Inputs:
     return Inputs(
         view_of(call.q, packed), view_of(call.k, packed), view_of(call.v, packed),
         view_of(mask), view_of(call.bias), call.sinks, call.query_offsets, call.key_offsets,
-        *call[-3:], call.scale, call.softcap,
+        *dropout_of(call), call.scale, call.softcap,
     )  # fmt: skip
 
 

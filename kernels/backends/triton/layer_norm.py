@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels.backends.calls import LayerNormBackwardCall, LayerNormCall
+from fusedformer.kernels.backends.dropout import dropout_of
 from fusedformer.kernels.backends.triton import launch as device
 from fusedformer.kernels.backends.triton.arithmetic import load, narrow, store
 from fusedformer.kernels.backends.triton.launch import ceil_div, launch
@@ -224,7 +225,7 @@ def layer_norm_forward(
     tiling = row_tiling(width, _WIDEST_FORWARD)
     launch(
         layer_norm_kernel, (ceil_div(rows, tiling.rows),), out,
-        *_row_views(*call[:4], out, total), moments, call.eps, call[-3:], rows, width,
+        *_row_views(*call[:4], out, total), moments, call.eps, dropout_of(call), rows, width,
         tiling.rows, tiling.columns, tiling.resident, num_warps=tiling.warps,
     )  # fmt: skip
 
@@ -243,8 +244,9 @@ def layer_norm_backward(
         partials = allocate((programs, 2, width))
     views = _row_views(call.sum, call.weight, call.d_out, call.d_sum_out, d_sum, d_x)
     launch(
-        layer_norm_backward_kernel, (programs,), d_sum, *views, call.moments, partials, call[-3:],
-        rows, width, tiling.rows, tiling.columns, tiling.resident, num_warps=tiling.warps,
+        layer_norm_backward_kernel, (programs,), d_sum, *views, call.moments, partials,
+        dropout_of(call), rows, width, tiling.rows, tiling.columns, tiling.resident,
+        num_warps=tiling.warps,
     )  # fmt: skip
     if partials is not None:
         torch.sum(partials, 0, out=d_parameters)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels.backends.calls import SoftmaxBackwardCall, SoftmaxCall
+from fusedformer.kernels.backends.dropout import dropout_of
 from fusedformer.kernels.backends.triton.arithmetic import (
     HIDDEN,
     LOG2_E,
@@ -189,9 +190,9 @@ def softmax_forward(call: SoftmaxCall, out: Tensor, undropped: Tensor | None) ->
     rows, width = (1, *out.shape)[-2:]
     reach = min(width - rows + call.right, width)
     views = map(view_of, (call.x, mask, out, undropped))
-    _launch_over_rows(softmax_kernel, out, *views, call.scale, call[-3:], reach)
+    _launch_over_rows(softmax_kernel, out, *views, call.scale, dropout_of(call), reach)
 
 
 def softmax_backward(call: SoftmaxBackwardCall, d_x: Tensor) -> None:
     views = map(view_of, (call.probabilities, call.d_out, d_x))
-    _launch_over_rows(softmax_backward_kernel, d_x, *views, call.scale, call[-3:])
+    _launch_over_rows(softmax_backward_kernel, d_x, *views, call.scale, dropout_of(call))

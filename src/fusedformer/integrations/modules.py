@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.integrations import nested
+from fusedformer.kernels.backends.errors import ArgumentError
 from fusedformer.kernels.functional.attention import attention, varlen_attention
 from fusedformer.kernels.functional.layer_norm import layer_norm
 from fusedformer.kernels.functional.linear import linear
 from fusedformer.kernels.functional.sdpa import scaled_dot_product_attention
 from fusedformer.kernels.functional.softmax import masked_softmax
-from fusedformer.kernels.ops.checks import ArgumentError
 
 
 class LayerNorm(nn.LayerNorm):

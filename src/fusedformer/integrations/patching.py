@@ -6,13 +6,11 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from fusedformer.integrations import nested
 from fusedformer.integrations.modules import LayerNorm, Linear, MultiheadAttention
-from fusedformer.kernels.functional.layer_norm import add_layer_norm, layer_norm
+from fusedformer.kernels.functional.layer_norm import add_layer_norm
 from fusedformer.kernels.functional.linear import linear
-from fusedformer.kernels.functional.sdpa import scaled_dot_product_attention
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -183,28 +181,3 @@ def patch(model: Model, *, all_linear: bool = False) -> Model:
         if isinstance(module, nn.TransformerEncoder) and type(module) is not TransformerEncoder:
             module.use_nested_tensor = False
     return model
-
-
-_ROUTES: dict[Callable[..., Any], Callable[..., Tensor]] = {
-    F.scaled_dot_product_attention: scaled_dot_product_attention,
-    F.layer_norm: layer_norm,
-    F.linear: linear,
-}
-
-
-class route_functional(TorchFunctionMode):
-    """In this context, `F.scaled_dot_product_attention`, `F.layer_norm` and `F.linear` are ours.
-
-    It holds for this thread, however the functions were imported. Calls on tensor subclasses and
-    nested tensors stay with torch.
-    """
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in _ROUTES:
-            first: Any = args[0] if args else kwargs.get("query", kwargs.get("input"))
-            if type(first) in (Tensor, nn.Parameter) and not first.is_nested:
-                return _ROUTES[func](*args, **kwargs)
-        return func(*args, **kwargs)

@@ -86,7 +86,11 @@ def kept_by_dropout(shape: Sequence[int], p: float, device: torch.device) -> Ten
 
 def _dropout_multipliers(op: str, arguments: dict[str, Any], p: float) -> Tensor:
     if op == "attention":
-        like, shape = arguments["q"], (*arguments["q"].shape[:3], arguments["k"].shape[2])
+        like, table = arguments["q"], arguments.get("block_table")
+        shape = (
+            *like.shape[:3],
+            arguments["k"].shape[2] * (1 if table is None else table.shape[1]),
+        )
     elif op == "varlen_attention":
         like = arguments["q"]
         shape = (like.shape[1], len(like), len(arguments["k"]))
