@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f -not -name '*.pyc')
 
-.PHONY: demo test lint docs gpu wheels ptx
+.PHONY: demo test lint docs gpu wheels ptx aarch64
 
 demo: $(VENV)/.installed
 	$(BIN)/fusedformer demo
@@ -15,6 +15,11 @@ test: $(VENV)/.installed
 PTX_BACKENDS ?= cuda-sm_80,cuda-sm_90,triton-sm_80,triton-sm_90
 ptx: $(VENV)/.installed
 	BACKENDS=$(PTX_BACKENDS) $(BIN)/pytest -n auto --dist worksteal -k sm_ $(ARGS)
+
+# The shared suite on the CPU kernels for Arm. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+# Tensors are copied to the emulator and back, which rules out those of 2^31 elements.
+aarch64: $(VENV)/.installed
+	BACKENDS=cpu-aarch64 $(BIN)/pytest -k "aarch64 and not 2_to_the_31" $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from aarch64 import remote
 from building import build_once
 from ptx import cuda_library
 
@@ -35,6 +36,8 @@ attention_dtype = torch.float32
 def _other_library(variant):
     if variant in ("baseline", "avx2"):
         return native.load_library(Path(native.__file__).with_name(f"cpu_{variant}.so"))
+    if variant == "aarch64":
+        return remote.load_library()
     # AVX-512's vector width, compiled for whatever this processor has.
     flags = ["-DFF_LANES=16", "-O1", "-Wno-psabi"]
     return native.load_library(build_once(build.cpu_library("cpu_16_lanes", flags)))

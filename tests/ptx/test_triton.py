@@ -12,8 +12,10 @@ import ptx
 from fusedformer.testing.check import CASES, run_check
 from ptx import executor, triton_jit
 
+NOT_TRITONS = ["linear", "attention, cache and ALiBi", "attention, pages", "RMS norm", "rotary"]
+NOT_TRITONS += ["SwiGLU", "GeGLU", "cross-entropy"]
 # Attention compiles to other instructions on each chip, and the rest to nearly the same.
-RUNS = [("sm_90", case, torch.bfloat16) for case in CASES]
+RUNS = [("sm_90", case, torch.bfloat16) for case in CASES if case not in NOT_TRITONS]
 RUNS += [("sm_80", case, torch.float16) for case in ("attention, causal", "attention, packed")]
 
 

@@ -42,6 +42,44 @@ def _norm(leaf: Leaf, width: int) -> dict[str, Tensor]:
     }
 
 
+def _cache(leaf: Leaf) -> dict[str, Any]:
+    return {
+        "q": leaf(2, 4, 3, 64),
+        "k": leaf(2, 2, 200, 64),
+        "v": leaf(2, 2, 200, 64),
+        "key_lengths": torch.tensor([200, 77], dtype=torch.int32),
+        "alibi_slopes": torch.rand(4) / 8,
+        "causal": True,
+    }
+
+
+def _pages(leaf: Leaf) -> dict[str, Any]:
+    """Without gradients, which pages do not have on any kernel."""
+    shapes = {"q": (2, 4, 1, 64), "k": (12, 2, 32, 64), "v": (12, 2, 32, 64)}
+    return {name: leaf(*shape).detach() for name, shape in shapes.items()} | {
+        "block_table": torch.randperm(12, dtype=torch.int32).view(2, 6),
+        "key_lengths": torch.tensor([190, 45], dtype=torch.int32),
+    }
+
+
+def _rotary(leaf: Leaf) -> dict[str, Tensor]:
+    x, angles = leaf(2, 3, 20, 64), leaf(20, 24).detach()
+    return {"x": x, "cos": angles.cos(), "sin": angles.sin()}
+
+
+def _loss(leaf: Leaf) -> dict[str, Any]:
+    return {
+        "hidden": leaf(50, 16),
+        "weight": leaf(1001, 16),
+        "target": torch.randint(1001, (50,)).where(torch.rand(50) < 0.8, -100),
+        "label_smoothing": 0.1,
+    }
+
+
+def _gating(leaf: Leaf) -> dict[str, Tensor]:
+    return {"gate": leaf(9, 1000), "up": leaf(9, 1000)}
+
+
 CASES: dict[str, tuple[str, Callable[[Leaf], dict[str, Any]]]] = {
     "attention, causal": ("attention", lambda leaf: _qkv(leaf, 300, 300) | {"causal": True}),
     # Some releases of ptxas miscompile Hopper's products at this size.
@@ -64,6 +102,8 @@ CASES: dict[str, tuple[str, Callable[[Leaf], dict[str, Any]]]] = {
         "varlen_attention",
         lambda leaf: _packed(leaf) | {"causal": True, "dropout_p": 0.1},
     ),
+    "attention, cache and ALiBi": ("attention", _cache),
+    "attention, pages": ("attention", _pages),
     "softmax": (
         "masked_softmax",
         lambda leaf: {"x": leaf(3, 9, 200), "mask": torch.rand(200) < 0.8, "dropout_p": 0.1},
@@ -74,6 +114,21 @@ CASES: dict[str, tuple[str, Callable[[Leaf], dict[str, Any]]]] = {
         lambda leaf: _norm(leaf, 768) | {"dropout_p": 0.1, "return_sum": True},
     ),
     "layer norm, wide": ("add_layer_norm", lambda leaf: _norm(leaf, 20001)),
+    "RMS norm": (
+        "add_rms_norm",
+        lambda leaf: {"x": leaf(9, 768), "residual": leaf(9, 768), "weight": leaf(768)},
+    ),
+    "rotary": ("rotary", _rotary),
+    "SwiGLU": ("swiglu", _gating),
+    "GeGLU": ("geglu", _gating),
+    "linear": (
+        "linear",
+        lambda leaf: (
+            {"input": leaf(70, 96), "weight": leaf(130, 96), "bias": leaf(130)}
+            | {"activation": "gelu"}
+        ),
+    ),
+    "cross-entropy": ("linear_cross_entropy", _loss),
 }
 
 
@@ -97,7 +152,7 @@ def run_check(case: str, backend: str, device: torch.device, dtype: torch.dtype)
     torch.manual_seed(0)
     # Whatever goes wrong belongs in the table, and the other checks must still run.
     try:
-        with device, ff.use_backend(backend):
+        with device, ff.use_backend(backend), ff.report() as found:
             verdicts = compare(
                 op, arguments(lambda *shape: torch.randn(shape).to(dtype).requires_grad_())
             )
@@ -105,6 +160,9 @@ def run_check(case: str, backend: str, device: torch.device, dtype: torch.dtype)
         return "declined"
     except Exception as error:
         return f"FAIL: {type(error).__name__}: {' '.join(str(error).split())[:120]}"
+    # An op that the backend lacks has gone to another, though it may have used this one for a part.
+    if next(iter(found.calls))[1] != backend:
+        return "declined"
     name, worst = max(verdicts.items(), key=lambda item: item[1].share)
     return (
         f"ok {worst.share:.2f}" if worst.share <= 1 else f"FAIL: {name} errs by {worst.error:.1e}"

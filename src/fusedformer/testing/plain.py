@@ -185,6 +185,17 @@ def geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
     return F.gelu(gate, approximate=approximate) * up
 
 
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
+) -> Tensor:
+    out = input @ weight.T if bias is None else input @ weight.T + bias
+    return getattr(F, activation)(out) if activation else out
+
+
+def linear_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Tensor:
+    return F.cross_entropy(hidden @ weight.T, target, **options)
+
+
 def varlen_attention(
     q: Tensor,
     k: Tensor,
