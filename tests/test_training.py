@@ -335,6 +335,7 @@ def test_fine_tuning_starts_from_the_run_and_leaves_it_alone(text, tmp_path, cap
     assert_identical(tmp_path / "parts", tmp_path / "whole")
     config = RunFolder(tmp_path / "whole").read_config()
     assert (config.model.dropout, config.recipe.batch_tokens) == (0.3, SMALL["batch_tokens"])
+    assert (config.recipe.warmup_steps, config.recipe.learning_rate) == (2, 0.004)
     assert (
         "heads is 4, but was 2" in run_cli(capsys, *start, "--out", tmp_path / "x", "--heads=4")[2]
     )

@@ -107,6 +107,9 @@ class Recipe(Settings):
     validate_every: int = setting(1500, "steps between validations")
     log_every: int = setting(100, "steps between lines of log.jsonl")
 
+    def peak_rate(self, d_model: int) -> float:
+        return self.learning_rate or (d_model * self.warmup_steps) ** -0.5
+
 
 @dataclass(frozen=True)
 class Limits(Settings):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,8 @@ _FREE_ON_RESUME = {
     "log_every",
 }
 _FREE_ON_INIT = {"dropout", "attention_dropout", "word_dropout", *asdict(Recipe())}
+# Trained weights need little warming up, and a short run would otherwise never leave it.
+_FINE_TUNING_WARMUP = 1 / 16
 
 
 @dataclass
@@ -89,7 +92,10 @@ def _inherited_settings(request: Request, init: Path) -> dict[str, Any]:
     free = _FREE_ON_INIT | ({"max_length"} if parent.model.positions == "sinusoidal" else set())
     if differences := request.differences(parent, free):
         raise InputError(f"cannot start from {init}: {'; '.join(differences)}")
-    return parent.settings()
+    peak, warmup = parent.recipe.peak_rate(parent.model.d_model), parent.recipe.warmup_steps
+    if not parent.init:
+        warmup = math.ceil(warmup * _FINE_TUNING_WARMUP)
+    return parent.settings() | {"learning_rate": peak, "warmup_steps": warmup}
 
 
 def changed_config(run: RunFolder, stored: RunConfig, request: Request) -> RunConfig:

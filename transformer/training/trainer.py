@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 
 def learning_rate(step: int, recipe: Recipe, d_model: int) -> float:
     """Section 5.3: a linear rise, then decay with the inverse root of the step."""
-    peak = recipe.learning_rate or (d_model * recipe.warmup_steps) ** -0.5
+    peak = recipe.peak_rate(d_model)
     return peak * min(step / recipe.warmup_steps, (recipe.warmup_steps / step) ** 0.5)
 
 
