@@ -121,7 +121,8 @@ class Arguments {
   Launch launch() {
     const int workers = integer("workers");
     for (int index = 0; index < count_; ++index)
-      if (!(read_ >> index & 1) && values_[index].type_index != kTVMFFINone && values_[index].v_int64)
+      if (!(read_ >> index & 1) && values_[index].type_index != kTVMFFINone &&
+          values_[index].v_int64)
         fail(name_at(index), "is not implemented");
     return {workers, device_};
   }

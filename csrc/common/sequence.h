@@ -62,7 +62,8 @@ FF_INLINE Span packed_span(const int32_t* offsets, int64_t index, int64_t count,
 
 FF_INLINE Sequence sequence_at(const Attention& call, int64_t index) {
   if (!call.query_offsets) {
-    const int keys = call.key_lengths ? clamped<int>(call.key_lengths[index], 0, call.keys) : call.keys;
+    const int keys =
+        call.key_lengths ? clamped<int>(call.key_lengths[index], 0, call.keys) : call.keys;
     return {diagonals_of(call.band, call.queries, keys), index, 0, 0};
   }
   const Span rows = packed_span(call.query_offsets, index, call.sequences, call.queries);

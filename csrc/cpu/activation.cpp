@@ -58,7 +58,8 @@ Gating read_inputs(Arguments& args) {
 void run(const Gating& call, Launch launch) {
   with_element(call.gate.dtype, [&]<class Element>(Element) {
     with_activation(call.activation, [&]<class Activate>(Activate activate) {
-      const auto rows = call.out ? forward_rows<Element, Activate> : backward_rows<Element, Activate>;
+      const auto rows =
+          call.out ? forward_rows<Element, Activate> : backward_rows<Element, Activate>;
       share_rows(call.rows, call.width, launch, [&](Share share) { rows(call, share, activate); });
     });
   });

@@ -23,7 +23,8 @@ FF_INLINE Activated gelu(Floats x) {
   const Floats t = 1.f / multiply_add(magnitude(x), splat(0.3275911f * 0.70710678f), splat(1.f));
   const Floats bell = exp_nonpositive(x * x * -.5f);
   const Floats tail =
-      bell * t * horner(t, 0.5307027145f, -0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f);
+      bell * t *
+      horner(t, 0.5307027145f, -0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f);
   const Floats share = x < 0.f ? tail : 1.f - tail;
   return {x * share, multiply_add(x * 0.39894228f, bell, share)};
 }
@@ -32,7 +33,8 @@ FF_INLINE Activated gelu(Floats x) {
 FF_INLINE Activated gelu_tanh(Floats x) {
   constexpr float kLinear = 2 * 0.79788456f, kCubic = kLinear * 0.044715f;
   const Floats square = x * x;
-  return gated_by_sigmoid(x, x * horner(square, kCubic, kLinear), horner(square, 3 * kCubic, kLinear));
+  return gated_by_sigmoid(x, x * horner(square, kCubic, kLinear),
+                          horner(square, 3 * kCubic, kLinear));
 }
 
 // Calls body(the activation as a function of a vector).

@@ -200,8 +200,9 @@ int key_parts(const Attention& call, int threads) {
   const int64_t group_rows = call.heads / call.kv_heads * call.queries;
   const bool one_chunk = call.queries <= kQueryTile && group_rows <= kChunkTiles * kQueryTile / 2;
   if (!one_chunk) return 1;
-  const int64_t longest =
-      call.key_lengths ? *std::max_element(call.key_lengths, call.key_lengths + call.batch) : call.keys;
+  const int64_t longest = call.key_lengths
+                              ? *std::max_element(call.key_lengths, call.key_lengths + call.batch)
+                              : call.keys;
   const int64_t keys = lesser(longest, call.keys);
   // A few queries are bound by memory, which is best read in the order in which it lies.
   const bool heads_side_by_side = call.kv_heads > 1 && call.k.head_stride < call.k.row_stride;

@@ -41,6 +41,7 @@ FF_INLINE void micro_gemm(Factor a, Panel b, int depth, Panel c, Product product
 
 // The widest register tile that `rows` rows leave room for.
 constexpr int vectors_for(int rows) {
+  if (rows > kMicroRows) return 1;
   if (rows <= 2) return 4;
   if (rows <= 4 && kMicroVectors == 2) return 3;
   return kMicroVectors;
@@ -105,8 +106,13 @@ FF_INLINE void tiled_gemm(const Factor& a, Panel b, int rows, int width, int dep
     });
     done += height * strips;
   };
+  // A single column of vectors needs taller tiles to hide the latency of a multiply-add.
+  if (const int tall = rows / (2 * kMicroRows); vectors == 1 && tall) {
+    gemm_strips<Lane, 2 * kMicroRows>(a, b, tall, vectors, depth, c, product, ahead);
+    done = tall * 2 * kMicroRows;
+  }
   // One or two rows left over would idle the multipliers, so they borrow from the last strip.
-  const int strips = rows / kMicroRows, rest = rows % kMicroRows;
+  const int strips = (rows - done) / kMicroRows, rest = (rows - done) % kMicroRows;
   if (strips && (rest == 1 || rest == 2)) {
     run(kMicroRows, strips - 1);
     run(4, rest);

@@ -105,7 +105,7 @@ void forward_rows(const LayerNorm call, Share share, const float* weight, const 
     RowMoments* moments = call.moments ? call.moments + first : unsaved;
     for (int64_t r = first; r < last; ++r)
       moments[r - first] = call.rms ? moments_about_zero<Sum>({input, r}, width, call.eps)
- : moments_of<Sum>({input, r}, width, call.eps);
+                                    : moments_of<Sum>({input, r}, width, call.eps);
     for (int64_t r = first; r < last; ++r) {
       const DenseRow<Sum> source(input, r), out(call.out, r);
       const DenseRow<X> ahead(call.x, r + height);

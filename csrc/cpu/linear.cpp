@@ -18,6 +18,7 @@ struct Linear {
   Into into;
 };
 
+constexpr float kOne = 1.f;
 constexpr int kSliceColumns = kMicroVectors * kLanes;
 
 FF_INLINE Matrix flipped(Matrix m) { return {m.data, m.column_stride, m.row_stride, m.dtype}; }
@@ -65,11 +66,13 @@ class Block {
                         : nullptr) {}
 
   void run() {
-    if (!in_place_ && call_.into == Into::kAdd) pack(out_, rows_, width_, sums_);
-    if (call_.rows > kFewRows || call_.into == Into::kAdd) multiply();
-    else multiply_few_rows();
-    const float one = 1.f;
-    if (!in_place_) unpack(sums_, rows_, width_, &one, 0, out_);
+    const bool adds = call_.into == Into::kAdd, few = call_.rows <= kFewRows;
+    if (!adds && !few && call_.rows <= kTurnedRows && weight_.column_stride == 1)
+      return multiply_turned();
+    if (!in_place_ && adds) pack(out_, rows_, width_, sums_);
+    if (few && !adds) multiply_few_rows();
+    else multiply();
+    if (!in_place_) unpack(sums_, rows_, width_, &kOne, 0, out_);
   }
 
  private:
@@ -93,6 +96,31 @@ class Block {
       }
     }
     finish(sums_, rows_, 0, width_);
+  }
+
+  // Computes the transposed product, in which the weight is the left factor and needs no packing.
+  void multiply_turned() {
+    const int depth = call_.depth;
+    const Slices columns(scratch_, rows_, depth);
+    for (int row = 0; row < rows_; row += kSliceColumns)
+      columns.load(x_, row, lesser(kSliceColumns, rows_ - row), depth);
+    const Panel turned = make_panel(scratch_, kTurnedStrip, rows_);
+    const Panel spare = make_panel(scratch_, round_up(rows_, 4), kTurnedStrip);
+    for (int column = 0; column < width_; column += kTurnedStrip) {
+      const int count = lesser(kTurnedStrip, width_ - column);
+      const Matrix next = weight_.from(column + count);
+      ahead_.queue(next, lesser(kTurnedStrip, width_ - column - count), depth);
+      for (int start = 0; start < depth; start += kTurnedDepth) {
+        const Factor left{weight_.row<float>(column) + start, weight_.row_stride, 1};
+        for (int row = 0; row < rows_; row += kSliceColumns)
+          gemm(left, columns.at(row).from(start), count, lesser(kSliceColumns, rows_ - row),
+               lesser(kTurnedDepth, depth - start), turned.from(0, row),
+               {start ? Into::kAdd : Into::kOverwrite}, ahead_);
+      }
+      transpose(turned, count, rows_, spare);
+      finish(spare, rows_, column, count);
+      unpack(spare, rows_, count, &kOne, 0, out_.from(0, column));
+    }
   }
 
   void multiply() {

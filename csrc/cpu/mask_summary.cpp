@@ -104,7 +104,8 @@ void MaskSummary::add_flags(int64_t batch, int head, int query_block, Span cells
                             uint8_t* flags) const {
   const CellGrid::Strip mask = mask_.strip(batch, head, query_block);
   const CellGrid::Strip bias = bias_.strip(batch, head, query_block);
-  // A hidden cell between visible ones may be computed with them, so it keeps a reason to be hidden.
+  // A hidden cell between visible ones may be computed with them, so it keeps a reason to be
+  // hidden.
   for (int cell = cells.begin; cell < cells.end; ++cell)
     *flags++ |= !mask[cell] ? kNeedsMask : !bias[cell] ? kNeedsBias : mask[cell] | bias[cell];
 }

@@ -20,7 +20,8 @@ FF_INLINE void turn_row(const Rotary& call, Row<Element> x, Row<Table> cos, Row<
                         Row<Element, true> out) {
   const int pairs = call.pairs;
   if (call.interleaved) {
-    const Floats signs = from_lanes<Floats>([](int i) { return i % 2 ? 1.f : -1.f; }) * call.direction;
+    const Floats signs =
+        from_lanes<Floats>([](int i) { return i % 2 ? 1.f : -1.f; }) * call.direction;
     for_each_vector(0, 2 * pairs, [&](int column, auto count) FF_LAMBDA {
       const auto doubled = [&](Row<Table> table) FF_LAMBDA {
         const Floats half = table.read(column / 2, int(count) / 2);
@@ -48,9 +49,8 @@ void turn_rows(const Rotary call, Share share) {
   for (int64_t id = share.begin; id < share.end;) {
     const int64_t matrix = id / call.rows, first = id % call.rows;
     const int64_t last = lesser(call.rows, first + share.end - id);
-    const auto at = [&](const View& view) FF_LAMBDA {
-      return view.matrix(matrix / call.heads, matrix % call.heads);
-    };
+    const auto at = [&](const View& view)
+                        FF_LAMBDA { return view.matrix(matrix / call.heads, matrix % call.heads); };
     const Matrix x = at(call.x), cos = at(call.cos), sin = at(call.sin), out = at(call.out);
     for (int64_t r = first; r < last; ++r, ++id)
       turn_row<Element, Table>(call, {x, r}, {cos, r}, {sin, r}, {out, r});

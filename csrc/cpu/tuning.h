@@ -1,4 +1,4 @@
-// Every tile size and threshold of the CPU kernels.
+// The tile sizes that the CPU kernels share, and the amounts of work that are worth a thread.
 #pragma once
 
 #include "cpu/simd.h"
@@ -33,6 +33,10 @@ constexpr int kPrefetchBytesPerStep = 12;
 // A linear layer's output is cut into blocks of at most this size. A block's part of the weight is
 // packed kLinearDepth deep, to stay in L2, and meets kLinearStrip rows at a time.
 constexpr int kLinearRows = 1024, kLinearColumns = 512, kLinearDepth = 128, kLinearStrip = 96;
+
+// Up to this many rows, it is cheaper to pack them than the weight. They then meet a strip of the
+// weight at a time, to this depth.
+constexpr int kTurnedRows = 128, kTurnedStrip = 48, kTurnedDepth = 256;
 
 // Below these amounts of work, waking other threads costs more than it saves.
 constexpr int64_t kParallelMultiplies = 1 << 16;
