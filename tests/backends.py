@@ -13,7 +13,7 @@ from ptx import cuda_library
 
 import fusedformer as ff
 from csrc import build
-from fusedformer.kernels.backends import BACKENDS, native
+from fusedformer.kernels.backends import BACKENDS, dispatch, native
 
 GPU = torch.cuda.is_available()
 
@@ -45,6 +45,7 @@ def _other_library(variant):
 
 def _variant(family, variant):
     if family == "cpu":
+        dispatch.plans.clear()  # shortcuts hold functions of the other library
         return mock.patch.dict(vars(BACKENDS["cpu"]), library=_other_library(variant))
     if family == "triton":
         from ptx import triton_jit

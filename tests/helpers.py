@@ -9,6 +9,7 @@ import torch
 
 from fusedformer.kernels.backends import BACKENDS
 from fusedformer.kernels.backends.native import KERNEL_NAMES
+from fusedformer.kernels.ops import shortcut
 from fusedformer.testing.accuracy import compare
 
 
@@ -93,5 +94,6 @@ def kernels_run():
 
     # Whether `linear` is chosen depends on the processor, so it is not counted.
     spy = SimpleNamespace(**vars(library) | {name: counting(name) for name in KERNEL_NAMES})
-    with mock.patch.object(BACKENDS["cpu"], "library", spy):
+    no_shortcuts = mock.patch.object(shortcut, "watched", return_value=True)
+    with mock.patch.object(BACKENDS["cpu"], "library", spy), no_shortcuts:
         yield counts

@@ -64,7 +64,9 @@ def test_any_size_and_layout(kernel_backend, sizes, layouts, bias, relu):
 
 @on_cpu_kernels
 @pytest.mark.parametrize("count", [1, 3, 8])
-@pytest.mark.parametrize("sizes", [(1100, 530, 40), (3, 1300, 256), (1500, 30, 130), (21, 700, 600)])
+@pytest.mark.parametrize(
+    "sizes", [(1100, 530, 40), (3, 1300, 256), (1500, 30, 130), (21, 700, 600)]
+)
 def test_several_blocks_and_threads(kernel_backend, threads, count, sizes):
     threads(count)
     rows, width, depth = sizes

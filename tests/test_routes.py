@@ -91,9 +91,10 @@ def test_inputs_that_are_lazily_zero_or_negated(function):
 @pytest.mark.parametrize("name", ["attention", "dropout", "layer_norm", "rotary", "loss"])
 @pytest.mark.parametrize("kept", [0, 16])
 def test_freed_storage_is_an_error(name, kept):
-    w, buffer = leaf(7, 8), torch.randn(170)
+    w, buffer = torch.randn(7, 8), torch.randn(170)
     x = buffer[10:].view(2, 2, 5, 8)
-    FUNCTIONS[name](x, w)
+    for _ in range(3):
+        FUNCTIONS[name](x, w)
     buffer.untyped_storage().resize_(kept)
     with pytest.raises(RuntimeError, match="storage"):
         FUNCTIONS[name](x, w)

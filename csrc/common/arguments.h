@@ -14,6 +14,12 @@ namespace ff {
 
 using Tensor = const DLTensor*;
 
+// Null for anything else.
+inline Tensor as_tensor(const TVMFFIAny& value) {
+  if (value.type_index == kTVMFFIDLTensorPtr) return static_cast<Tensor>(value.v_ptr);
+  return value.type_index == kTVMFFITensor ? TVMFFITensorGetDLTensorPtr(value.v_obj) : nullptr;
+}
+
 template <class T>
 T* data_of(Tensor tensor) {
   if (!tensor) return nullptr;
@@ -63,6 +69,8 @@ inline Matrix rows_of(Tensor tensor) {
 // the two sides disagree on is an error: a name, a count, a type, or an option that goes unread.
 class Arguments {
  public:
+  static constexpr int kMost = 64;
+
   Arguments(const TVMFFIAny* values, int count) : values_(values + 1) {
     if (count < 1 || values->type_index != kTVMFFIStr) fail("the list of names", "is missing");
     const TVMFFIByteArray* names = TVMFFIBytesGetByteArrayPtr(values->v_obj);
@@ -128,8 +136,6 @@ class Arguments {
   }
 
  private:
-  static constexpr int kMost = 64;
-
   struct Name {
     const char* text;
     size_t length;
@@ -162,11 +168,8 @@ class Arguments {
   Tensor any_tensor(std::string_view name) {
     const TVMFFIAny& value = find(name);
     if (value.type_index == kTVMFFINone) return nullptr;
-    if (value.type_index != kTVMFFIDLTensorPtr && value.type_index != kTVMFFITensor)
-      fail(name, "is not a tensor");
-    const Tensor found = value.type_index == kTVMFFIDLTensorPtr
-                             ? static_cast<Tensor>(value.v_ptr)
-                             : TVMFFITensorGetDLTensorPtr(value.v_obj);
+    const Tensor found = as_tensor(value);
+    if (!found) fail(name, "is not a tensor");
     if (!found->data) fail(name, "has no memory");
     device_ = found->device.device_id;
     return found;

@@ -19,11 +19,17 @@ struct TwoSums {
   }
 };
 
-const float* parameter_floats(Matrix parameter, int width, float if_absent, Scratch& scratch) {
+template <class Element>
+using DenseRow = Row<Element, true>;
+using Parameter = DenseRow<Float32>;
+
+Parameter as_floats(const Matrix& parameter, int width, float if_absent, Scratch& scratch) {
+  if (parameter && parameter.dtype == DType::kFloat32 && parameter.column_stride == 1)
+    return {parameter, 0};
   const Panel spare = make_panel(scratch, 1, width);
-  if (parameter) return view_or_pack(parameter, 1, width, spare).data;
-  std::fill_n(spare.data, round_up(width, kLanes), if_absent);
-  return spare.data;
+  if (parameter) pack(parameter, 1, width, spare);
+  else std::fill_n(spare.data, width, if_absent);
+  return {Matrix{reinterpret_cast<char*>(spare.data)}, 0};
 }
 
 // Narrow rows go through each stage together, so that the latencies of their reductions overlap.
@@ -39,9 +45,6 @@ void with_elements(DType x, DType sum, Body body) {
     else body(element, Float32{});
   });
 }
-
-template <class Element>
-using DenseRow = Row<Element, true>;
 
 // One pass about a guess at the mean. A guess more than a deviation off would cost precision, so
 // then the pass is repeated about the mean that it found.
@@ -90,7 +93,7 @@ FF_INLINE void add_residual(const LayerNorm& call, int64_t r, DenseRow<Sum> sum,
 }
 
 template <class X, class Sum>
-void forward_rows(const LayerNorm call, Share share, const float* weight, const float* bias) {
+void forward_rows(const LayerNorm call, Share share, Parameter weight, Parameter bias) {
   const int width = call.width, height = batch_height(width);
   Scratch scratch;
   float* buffer = scratch.take(multiplier_floats(width));
@@ -113,7 +116,7 @@ void forward_rows(const LayerNorm call, Share share, const float* weight, const 
       for_each_vector(0, width, [&](int column, auto count) FF_LAMBDA {
         ahead.prefetch(column);
         const Floats unit = normalised(source.read(column, count), m);
-        out.write(column, count, unit * load(weight + column) + load(bias + column));
+        out.write(column, count, unit * weight.read(column, count) + bias.read(column, count));
       });
     }
   }
@@ -121,7 +124,7 @@ void forward_rows(const LayerNorm call, Share share, const float* weight, const 
 
 // Without `kExtras` there is no dropout, no gradient for the returned sum, and no separate d_x.
 template <class X, class Sum, bool kExtras>
-void backward_rows(const LayerNormGradients call, Share share, const float* weight, Panel total) {
+void backward_rows(const LayerNormGradients call, Share share, Parameter weight, Panel total) {
   const int width = call.width, height = batch_height(width);
   Scratch scratch;
   // The parameters' gradients are summed in two levels, to stay precise over many rows.
@@ -140,7 +143,7 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
       const DenseRow<Sum> sum(call.sum, first + r), d_out(call.d_out, first + r);
       const RowMoments m = call.moments[first + r];
       const TwoSums sums = sum_over(width, [&](int column, auto count) FF_LAMBDA {
-        const Floats d_unit = d_out.read(column, count) * load(weight + column);
+        const Floats d_unit = d_out.read(column, count) * weight.read(column, count);
         return TwoSums{d_unit * (sum.read(column, count) - m.centre), d_unit};
       });
       means[r] = call.rms ? 0.f : lane_sum(sums.second) / width;
@@ -164,7 +167,7 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
         next_d_out.prefetch(column);
         const Floats unit = normalised(sum.read(column, count), m);
         const Floats incoming = d_out.read(column, count);
-        Floats gradient = (incoming * load(weight + column) - mean - unit * slope) * factor;
+        Floats gradient = (incoming * weight.read(column, count) - mean - unit * slope) * factor;
         store(d_weight + column, load(d_weight + column) + incoming * unit);
         store(d_bias + column, load(d_bias + column) + incoming);
         if (kExtras && call.d_sum_out) gradient += d_sum_out.read(column, count);
@@ -186,8 +189,8 @@ void backward_rows(const LayerNormGradients call, Share share, const float* weig
 
 void layer_norm_forward(const LayerNorm& call, Launch launch) {
   Scratch scratch;
-  const float* weight = parameter_floats(call.weight, call.width, 1.f, scratch);
-  const float* bias = parameter_floats(call.bias, call.width, 0.f, scratch);
+  const Parameter weight = as_floats(call.weight, call.width, 1.f, scratch);
+  const Parameter bias = as_floats(call.bias, call.width, 0.f, scratch);
   with_elements(call.x.dtype, call.out.dtype, [&]<class X, class Sum>(X, Sum) {
     share_rows(call.rows, call.width, launch,
                [&](Share share) { forward_rows<X, Sum>(call, share, weight, bias); });
@@ -196,7 +199,7 @@ void layer_norm_forward(const LayerNorm& call, Launch launch) {
 
 void layer_norm_backward(const LayerNormGradients& call, Launch launch) {
   Scratch scratch;
-  const float* weight = parameter_floats(call.weight, call.width, 1.f, scratch);
+  const Parameter weight = as_floats(call.weight, call.width, 1.f, scratch);
   const int threads = threads_for_rows(call.rows, call.width, launch);
   const Panel totals = make_panel(scratch, 2 * threads, call.width);
   const DType x = (call.d_x ? call.d_x : call.sum).dtype;

@@ -29,6 +29,14 @@ PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
 _PORTABLE = "a traced graph must run without this package"
 # What the ops have worked out for each kind of call. Clear it if the table or a backend changes.
 plans: dict[tuple | None, Any] = {}
+_MOST_PLANS = 4096
+
+
+def keep_plan(key: tuple | None, plan: Any) -> None:
+    if len(plans) >= _MOST_PLANS:
+        plans.clear()
+    if key is not None:
+        plans[key] = plan
 
 
 @constant_when_compiled

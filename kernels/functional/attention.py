@@ -14,6 +14,7 @@ from fusedformer.kernels.functional import autocast
 from fusedformer.kernels.functional.scalars import lower_dropout, lower_softcap, number
 from fusedformer.kernels.ops.attention import ATTENTION, LSE_PLANE
 from fusedformer.kernels.ops.checks import check_float, check_tensor
+from fusedformer.kernels.ops.shortcut import with_shortcut
 
 
 class Names(NamedTuple):
@@ -188,6 +189,25 @@ def attend(
     contiguous_out: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` with any band, for the adapters built on it."""
+    options = (band, scale, dropout_p, softcap, return_lse, names, contiguous_out)
+    if sinks is alibi_slopes is key_lengths is block_table is None:
+        return _attend_plainly(options, q, k, v, mask, bias)
+    return _attend(options, q, k, v, mask, bias, sinks, alibi_slopes, key_lengths, block_table)
+
+
+def _attend(
+    options: tuple,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    block_table: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    band, scale, dropout_p, softcap, return_lse, names, contiguous_out = options
     try:
         q, k, v = _cast(q, k, v)
         q_shape, k_shape = q.shape, k.shape
@@ -220,6 +240,10 @@ def attend(
     except ArgumentError as error:
         raise error.renamed(**names._asdict()) from None
     return (out, stats[LSE_PLANE]) if return_lse else out
+
+
+# Lengths and pages are checked by value, so calls with those go the whole way.
+_attend_plainly = with_shortcut(_attend)
 
 
 def _cast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -17,6 +17,7 @@ from fusedformer.kernels.functional.scalars import lower_dropout, number
 from fusedformer.kernels.ops.checks import check_float, check_tensor
 from fusedformer.kernels.ops.kernel import needs_gradient
 from fusedformer.kernels.ops.layer_norm import LAYER_NORM
+from fusedformer.kernels.ops.shortcut import with_shortcut
 
 
 def layer_norm(
@@ -27,6 +28,12 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """A drop-in for `torch.nn.functional.layer_norm`."""
+    return _layer_norm((normalized_shape, eps), input, weight, bias)
+
+
+@with_shortcut
+def _layer_norm(options: tuple, input: Tensor, weight: Any, bias: Any) -> Tensor:
+    normalized_shape, eps = options
     row = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
     unusual = type(input) is not Tensor or input.is_nested or is_tracing()
     if unusual and stays_with_torch("layer_norm", input):
@@ -41,6 +48,12 @@ def rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     """A drop-in for `torch.nn.functional.rms_norm`."""
+    return _rms_norm((normalized_shape, eps), input, weight)
+
+
+@with_shortcut
+def _rms_norm(options: tuple, input: Tensor, weight: Any) -> Tensor:
+    normalized_shape, eps = options
     row = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
     unusual = type(input) is not Tensor or input.is_nested or is_tracing()
     if unusual and stays_with_torch("rms_norm", input):
@@ -73,8 +86,7 @@ def add_layer_norm(
     `x` and `residual` have one shape, and the results have the dtype of their sum. With
     `return_sum` the result is (output, sum), as a pre-norm block needs.
     """
-    x, residual = _terms(x, residual)
-    return _add_and_normalise(x, residual, weight, bias, eps, dropout_p, return_sum, False)
+    return _add_and_normalise((eps, dropout_p, return_sum, False), x, residual, weight, bias)
 
 
 # fmt: off
@@ -97,9 +109,7 @@ def add_rms_norm(
     return_sum: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`add_layer_norm` with an RMS norm."""
-    x, residual = _terms(x, residual)
-    weight, eps = _any_weight(weight, residual), _rms_eps(eps, residual)
-    return _add_and_normalise(x, residual, weight, None, eps, dropout_p, return_sum, True)
+    return _add_and_normalise((eps, dropout_p, return_sum, True), x, residual, weight, None)
 
 
 def _normalise(
@@ -145,16 +155,14 @@ def _terms(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     return x, autocast.for_reduction(residual) if any_autocast() else residual
 
 
+@with_shortcut
 def _add_and_normalise(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    dropout_p: float,
-    return_sum: bool,
-    rms: bool,
+    options: tuple, x: Tensor, residual: Tensor, weight: Any, bias: Any
 ) -> Tensor | tuple[Tensor, Tensor]:
+    eps, dropout_p, return_sum, rms = options
+    x, residual = _terms(x, residual)
+    if rms:
+        weight, eps = _any_weight(weight, residual), _rms_eps(eps, residual)
     if any_autocast():
         weight, bias = _under_autocast(weight, residual), _under_autocast(bias, residual)
     keep_sum = bool(return_sum) or needs_gradient(x, residual, weight, bias)

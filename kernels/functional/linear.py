@@ -12,6 +12,7 @@ from fusedformer.kernels.backends.torch_private import any_autocast
 from fusedformer.kernels.ops.activation import ACTIVATION, SMOOTH
 from fusedformer.kernels.ops.kernel import needs_gradient
 from fusedformer.kernels.ops.linear import LINEAR
+from fusedformer.kernels.ops.shortcut import with_shortcut
 
 _ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
 
@@ -29,6 +30,12 @@ def linear(
     `activation` is "relu", "gelu", "gelu_tanh" or "silu", and `relu=True` is short for the first.
     The dispatch table says where a kernel serves. Every other call goes to torch.
     """
+    return _linear((relu, activation), input, weight, bias)
+
+
+@with_shortcut
+def _linear(options: tuple, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    relu, activation = options
     code = _ACTIVATION_CODES.get("relu" if relu and activation is None else activation)
     if code is None or (relu and activation not in (None, "relu")):
         raise ArgumentError(f"activation must be one of {ACTIVATIONS[1:]}, and not join relu=True")
@@ -46,6 +53,8 @@ def linear(
             return ACTIVATION(ActivationCall(LINEAR(call._replace(activation=0)), None, code))
         return LINEAR(call)
     except (ArgumentError, TypeError) as error:
+        if getattr(weight, "is_meta", False):  # torch would give whatever its buffer held
+            raise
         reason = str(error)
     # torch takes a few more shapes and layouts, and has its own errors for the rest.
     note_torch("linear", reason)

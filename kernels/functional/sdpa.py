@@ -21,6 +21,7 @@ from fusedformer.kernels.backends.masking import (
 from fusedformer.kernels.backends.torch_private import any_autocast
 from fusedformer.kernels.functional.attention import Names, attend
 from fusedformer.kernels.ops.checks import check_broadcasts, check_float, check_tensor
+from fusedformer.kernels.ops.shortcut import with_shortcut
 
 _NAMES = Names("query", "key", "value", "attn_mask", "attn_mask")
 
@@ -41,6 +42,14 @@ def scaled_dot_product_attention(
     As in torch, `is_causal` aligns the first query with the first key. It may be combined with
     `attn_mask`, and then both apply.
     """
+    return _attend((dropout_p, is_causal, scale, enable_gqa), query, key, value, attn_mask)
+
+
+@with_shortcut
+def _attend(
+    options: tuple, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None
+) -> Tensor:
+    dropout_p, is_causal, scale, enable_gqa = options
     usual = type(query) is type(key) is type(value) is Tensor and not (
         query.is_nested or key.is_nested or value.is_nested or is_tracing()
     )
@@ -92,8 +101,8 @@ def scaled_dot_product_attention(
             )
         )
     )
-    options = (band, scale, dropout_p, None, None, False, _NAMES)
-    out = attend(query, key, value, mask, bias, *options, contiguous_out=contiguous)
+    lowered = (band, scale, dropout_p, None, None, False, _NAMES)
+    out = attend(query, key, value, mask, bias, *lowered, contiguous_out=contiguous)
     assert isinstance(out, Tensor)
     return out if batch_shape is None else out.reshape(*batch_shape, *out.shape[2:])
 

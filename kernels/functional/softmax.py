@@ -9,6 +9,7 @@ from fusedformer.kernels.functional import autocast
 from fusedformer.kernels.functional.scalars import lower_dropout, number
 from fusedformer.kernels.ops.checks import check_broadcasts, check_tensor
 from fusedformer.kernels.ops.kernel import needs_gradient
+from fusedformer.kernels.ops.shortcut import with_shortcut
 from fusedformer.kernels.ops.softmax import SOFTMAX
 
 
@@ -30,6 +31,12 @@ def masked_softmax(
         causal: hides later columns, with the last row aligned to the last column.
         dropout_p: the probability of dropping a weight.
     """
+    return _masked_softmax((scale, causal, dropout_p), x, mask)
+
+
+@with_shortcut
+def _masked_softmax(options: tuple, x: Tensor, mask: Tensor | None) -> Tensor:
+    scale, causal, dropout_p = options
     check_tensor("x", x)
     if any_autocast():
         x = autocast.for_reduction(x)

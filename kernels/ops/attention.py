@@ -112,12 +112,8 @@ class _Attention(_AttentionKernel, Op):
     def allocate(self, call: AttentionCall, *extras: Any) -> tuple[Tensor, Tensor]:
         return _empty_output(call), call.q.new_empty(*_stats_shape(call), dtype=torch.float32)
 
-    def infer(self, backend: str, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
-        if backend != "cpu" or call.with_lse:
-            return super().infer(backend, call)
-        out = _empty_output(call)
-        self.fill(backend, call, out, None)
-        return out, None
+    def allocate_lean(self, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
+        return self.allocate(call) if call.with_lse else (_empty_output(call), None)
 
     def compose(self, backend: str, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
         eager = type(call.q) in PLAIN_TENSORS and not (

@@ -16,7 +16,7 @@ from torch.compiler import is_compiling
 
 from fusedformer.kernels.backends import BACKENDS, dispatch, reference, torch_ops
 from fusedformer.kernels.backends.calls import KERNELS, Description
-from fusedformer.kernels.backends.dispatch import plans
+from fusedformer.kernels.backends.dispatch import keep_plan, plans
 from fusedformer.kernels.backends.errors import ArgumentError
 from fusedformer.kernels.backends.record import open_reports
 from fusedformer.kernels.backends.steering import thread
@@ -39,20 +39,12 @@ _SCHEMA_TYPES = {
     float: "float",
     bool: "bool",
 }
-_MOST_PLANS = 4096
 _COMPOSITES = {"torch": torch_ops, "reference": reference}
 _FLOP_FORMULAS: dict[Any, Callable[..., int]] = {}
 
 
 def _getter(places: list[int]) -> Callable[[tuple], tuple]:
     return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
-
-
-def _keep(key: tuple | None, plan: Any) -> None:
-    if len(plans) >= _MOST_PLANS:
-        plans.clear()
-    if key is not None:
-        plans[key] = plan
 
 
 class Kernel:
@@ -109,7 +101,7 @@ class Kernel:
             return self._through_dispatcher(backend, call + extras)
         if key not in plans:
             self._admit(backend, call, extras)
-            _keep(key, True)
+            keep_plan(key, True)
         return self._run(backend, call, extras)
 
     def _signature(self, backend: str, inputs: tuple) -> tuple | None:
@@ -158,7 +150,7 @@ class Kernel:
             if call[0] is not None and not call[0].numel() and call[0].shape[-1]:
                 return self._without_rows(call, extras)
             self._admit(backend, call, extras)
-            _keep(key, True)
+            keep_plan(key, True)
         call = self.adopt(call)
         self._note(backend, call)
         return self._run(backend, call, extras)
@@ -217,9 +209,9 @@ class Op(Kernel):
         """Those of the call's first fields. An output that was not used has None."""
         raise NotImplementedError
 
-    def infer(self, backend: str, call: Any) -> Any:
-        """A call that has no backward pass. It may leave out what only that would read."""
-        return self._run(backend, call)
+    def allocate_lean(self, call: Any) -> Any:
+        """The buffers, with None for what only a backward pass reads. The CPU can do without."""
+        return self.allocate(call)
 
     def compose(self, backend: str, call: Any) -> Any:
         """Runs on "torch" or "reference", and gives as many of the outputs as users can see."""
@@ -242,7 +234,7 @@ class Op(Kernel):
         plan = plans.get(key)
         if plan is None or open_reports:
             plan = self._plan(call, key)
-            _keep(key, plan)
+            keep_plan(key, plan)
         return plan(call)
 
     def _plan(self, call: Any, key: tuple | None) -> Callable[[Any], Any]:
@@ -258,7 +250,15 @@ class Op(Kernel):
             return partial(self.compose, backend)
         if needs_gradient(*call[: self.differentiable]):
             return partial(self._train, backend)
-        return partial(self.infer, backend)
+        return self._infer_on_cpu if backend == "cpu" else partial(self._run, backend)
+
+    def _infer_on_cpu(self, call: Any) -> Any:
+        outputs = self.allocate_lean(call)
+        buffers = outputs if type(outputs) is tuple else (outputs,)
+        self.fill("cpu", call, *buffers)
+        if thread.inferred is not None:
+            thread.inferred.append((self.name, call, buffers))
+        return outputs
 
     def _train(self, backend: str, call: Any) -> Any:
         return self._apply(*call[: self.differentiable], call, backend)

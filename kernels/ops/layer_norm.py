@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.backends import CPU, reference
+from fusedformer.kernels.backends import reference
 from fusedformer.kernels.backends.calls import KERNEL_DTYPES, LayerNormBackwardCall, LayerNormCall
 from fusedformer.kernels.backends.dropout import apply_dropout
 from fusedformer.kernels.backends.errors import ArgumentError
@@ -89,18 +89,17 @@ class _LayerNorm(Op):
         _check_parameter("weight", call.weight, main)
         _check_parameter("bias", call.bias, main)
 
-    def allocate(self, call: LayerNormCall, *extras: Any) -> tuple[Tensor, Tensor | None, Tensor]:
+    def allocate_lean(self, call: LayerNormCall) -> tuple[Tensor, Tensor | None, None]:
         out = _empty_rows(call.x if call.residual is None else call.residual)
-        moments = out.new_empty(out.numel() // (out.shape[-1] or 1), 3, dtype=torch.float32)
-        return out, torch.empty_like(out) if call.keep_sum else None, moments
+        return out, torch.empty_like(out) if call.keep_sum else None, None
 
-    def infer(self, backend: str, call: LayerNormCall) -> tuple:
-        if backend != "cpu":
-            return super().infer(backend, call)
-        out = _empty_rows(call.x if call.residual is None else call.residual)
-        total = torch.empty_like(out) if call.keep_sum else None
-        CPU.layer_norm_forward(call, out, total, None)
-        return out, total
+    def allocate(self, call: LayerNormCall, *extras: Any) -> tuple[Tensor, Tensor | None, Tensor]:
+        out, total, _ = self.allocate_lean(call)
+        return (
+            out,
+            total,
+            out.new_empty(out.numel() // (out.shape[-1] or 1), 3, dtype=torch.float32),
+        )
 
     def remember(self, ctx: Any, call: LayerNormCall, outputs: tuple) -> None:
         out, total, moments = outputs

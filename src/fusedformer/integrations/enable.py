@@ -26,15 +26,19 @@ from fusedformer.kernels.functional.sdpa import scaled_dot_product_attention
 _CACHE_TAG = "+fusedformer"
 
 
-def _layer_norm(*arguments: Any) -> Tensor:
-    return layer_norm(*arguments[:5])  # the sixth is about cuDNN
+def _layer_norm(x: Tensor, row: list[int], *others: Any) -> Tensor:
+    return layer_norm(x, tuple(row), *others[:3])  # a fourth is about cuDNN
+
+
+def _rms_norm(x: Tensor, row: list[int], *others: Any) -> Tensor:
+    return rms_norm(x, tuple(row), *others)
 
 
 # Each function of torch, with its name in reports and what stands in for it.
 _ROUTES: dict[str, tuple[str, Callable[..., Tensor]]] = {
     "scaled_dot_product_attention": ("attention", scaled_dot_product_attention),
     "layer_norm": ("layer_norm", _layer_norm),
-    "rms_norm": ("rms_norm", rms_norm),
+    "rms_norm": ("rms_norm", _rms_norm),
     "linear": ("linear", linear),
 }
 
