@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f -not -name '*.pyc')
 
-.PHONY: demo test lint docs gpu wheels ptx aarch64
+.PHONY: demo test lint docs gpu wheels ptx aarch64 sweep
 
 demo: $(VENV)/.installed
 	$(BIN)/fusedformer demo
@@ -20,6 +20,11 @@ ptx: $(VENV)/.installed
 # Tensors are copied to the emulator and back, which rules out those of 2^31 elements.
 aarch64: $(VENV)/.installed
 	BACKENDS=cpu-aarch64 $(BIN)/pytest -k "aarch64 and not 2_to_the_31" $(ARGS)
+
+# Every architecture of the installed transformers. Delete the file to start again.
+sweep: $(VENV)/.installed
+	mkdir -p results
+	$(BIN)/python tests/sweep.py results/sweep.jsonl $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

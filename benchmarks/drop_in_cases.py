@@ -1,4 +1,4 @@
-"""Existing models with one line changed. The weights are random, so nothing is downloaded."""
+"""Existing models with one line added. Without --quick, pretrained ones run on real text."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -9,146 +9,219 @@ import torch
 from torch import Tensor, nn
 
 import fusedformer as ff
+from fusedformer.benchmarks import pretrained
+from fusedformer.benchmarks.pretrained import BERT, GPT2, MINILM, SMOLLM, VIT, WHISPER
 from fusedformer.benchmarks.race import OURS, Case, Race
+from fusedformer.benchmarks.runtime_peers import RUNTIMES, Exported
 from fusedformer.benchmarks.timing import Session, Work
 from fusedformer.benchmarks.workload import relative_error
 
-_VOCABULARY = 8000
-# The widths of bert-base, distilgpt2, t5-small and a small Llama, two layers deep.
-_MODELS: dict[str, tuple[str, dict[str, int]]] = {
-    "bert": ("AutoModelForSequenceClassification", {"num_hidden_layers": 2}),
-    "gpt2": ("AutoModelForCausalLM", {"n_layer": 2}),
-    "t5": ("AutoModelForSeq2SeqLM", {"num_layers": 2, "decoder_start_token_id": 0}),
-    "llama": (
-        "AutoModelForCausalLM",
-        {
-            "num_hidden_layers": 2,
-            "hidden_size": 576,
-            "intermediate_size": 1536,
-            "num_attention_heads": 9,
-            "num_key_value_heads": 3,
-        },
-    ),
-}
-_NEW_TOKENS = 16
-# Attention is a small share of these models, so the differences take many rounds to resolve.
-_ROUNDS = 30
+_NEW_TOKENS = 32
+_ROUNDS = 5
 
 
-def _padded(batch: int, length: int, device: torch.device) -> Tensor:
-    """True at real tokens. Lengths run from half to full."""
-    return (
-        torch.arange(length, device=device)
-        < torch.linspace(length, length // 2, batch, device=device)[:, None]
+def _variants(model: nn.Module, skip_padding: bool) -> dict[str, Callable[[], Any]]:
+    """The patched model shares its weights with the stock one, and so their place in memory."""
+    weights = {id(x): x for x in model.parameters()}
+    return {
+        OURS: lambda: ff.patch(deepcopy(model, dict(weights)), skip_padding=skip_padding),
+        "eager": lambda: model,
+    }
+
+
+def _contenders(variants: dict, prepare: Callable[[Any], Work]) -> dict[str, Callable[[], Work]]:
+    return {name: partial(lambda make: prepare(make()), make) for name, make in variants.items()}
+
+
+def _inference(
+    load: Callable[[Session], tuple[Any, dict]], skip_padding: bool, repeats: int, session: Session
+) -> Race:
+    model, inputs = load(session)
+    real = inputs["attention_mask"].bool() if "attention_mask" in inputs else ...
+
+    def prepare(model: Any) -> Work:
+        @torch.no_grad()
+        def work() -> Tensor:
+            for _ in range(repeats):
+                out = model(**inputs)[0]
+            return out
+
+        return work
+
+    variants = _variants(model, skip_padding)
+    variants["torch.compile"] = partial(_compiled, model, freezing=True)
+    contenders, exported = _contenders(variants, prepare), Exported(model, inputs)
+    if not session.on_gpu:
+        contenders |= {name: partial(exported.prepare, name, repeats) for name in RUNTIMES}
+    expected: Any = prepare(model)()
+    return Race(
+        contenders,
+        repeats * len(expected),
+        "inputs/s",
+        rounds=_ROUNDS,
+        error=lambda name, out: relative_error([out[real]], [expected[real]]),
     )
 
 
-def _gradient_step(model: nn.Module, loss: Callable[[], Tensor]) -> Work:
-    def step() -> None:
-        loss().backward()
+def _compiled(model: nn.Module, freezing: bool) -> Callable[..., Any]:
+    torch.compiler.reset()
+    compiled = torch.compile(model, dynamic=False)
+    # Dynamo reads this too, so `options` would come too late.
+    return torch._inductor.config.patch(freezing=freezing)(lambda **inputs: compiled(**inputs))
+
+
+def _training(
+    model: nn.Module,
+    loss: Callable[[Any], Tensor],
+    tokens: int,
+    skip_padding: bool,
+    session: Session,
+) -> Race:
+    """A forward and a backward pass, with dropout. The check is of one without."""
+    variants = _variants(model.train(), skip_padding)
+    made = {name: make() for name, make in variants.items()}
+    if not session.quick:
+        variants["torch.compile"] = partial(_compiled, model, freezing=False)
+
+    def step(variant: Any) -> None:
+        loss(variant).backward()
         model.zero_grad()
 
-    return step
+    def without_dropout(variant: nn.Module) -> list[Tensor]:
+        value = loss(variant.eval())
+        variant.train()
+        gradients = torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
+        return [value.detach(), torch.cat([x.flatten()[:4096] for x in gradients])]
+
+    def error(name: str, result: None) -> float | None:
+        return relative_error(*map(without_dropout, made.values())) if name == OURS else None
+
+    variants[OURS] = lambda: made[OURS]
+    contenders = _contenders(variants, lambda variant: partial(step, variant))
+    return Race(contenders, tokens, "tokens/s", rounds=_ROUNDS, error=error)
 
 
-def _huggingface(kind: str, generate: bool, batch: int, length: int, session: Session) -> Race:
-    # Both are slow to import.
-    import transformers
+def _fine_tuning(name: str, sentences: int, session: Session) -> Race:
+    model, inputs = pretrained.for_fine_tuning(name, sentences, session)
+    tokens = int(inputs["attention_mask"].sum())
+    return _training(model, lambda variant: variant(**inputs).loss, tokens, True, session)
 
-    from fusedformer.integrations import huggingface
 
-    huggingface.register()
-    transformers.logging.set_verbosity_error()
-    auto, sizes = _MODELS[kind]
-    tokens = torch.randint(3, _VOCABULARY, (batch, length), device=session.device)
-    mask = _padded(batch, length, session.device).long()
-    # A decoder continues from the right end, so its prompts are padded on the left.
-    inputs = {
-        "input_ids": tokens,
-        "attention_mask": mask.flip(1) if generate and kind != "t5" else mask,
-    }
-    labels = {"bert": tokens[:, 0] % 2, "t5": tokens[:, : length // 4].contiguous()}.get(
-        kind, tokens
-    )
-    special = {"vocab_size": _VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-
-    def prepare(implementation: str) -> Work:
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(kind, **sizes, **special)
-        dtype = torch.bfloat16 if session.on_gpu else torch.float32
-        model: Any = getattr(transformers, auto).from_config(
-            config, attn_implementation=implementation, dtype=dtype
-        )
-        model.to(session.device).train(not generate)
-        if generate:
-            return partial(
-                model.generate,
-                **inputs,
-                min_new_tokens=_NEW_TOKENS,
-                max_new_tokens=_NEW_TOKENS,
-                do_sample=False,
-            )
-        return _gradient_step(model, lambda: model(**inputs, labels=labels).loss)
-
-    amount = batch * _NEW_TOKENS if generate else int(mask.sum())
+def _generation(load: Callable[[Session], tuple[Any, dict]], session: Session) -> Race:
+    model, inputs = load(session)
+    options = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS, "do_sample": False}
+    expected = model.generate(**inputs, **options)
     return Race(
-        {OURS: partial(prepare, huggingface.NAME), '"sdpa"': partial(prepare, "sdpa")},
-        amount,
+        _contenders(_variants(model, False), lambda x: partial(x.generate, **inputs, **options)),
+        len(expected) * _NEW_TOKENS,
         "tokens/s",
         rounds=_ROUNDS,
+        error=lambda name, tokens: (tokens != expected).float().mean().item(),
     )
 
 
-def _patched(training: bool, batch: int, length: int, session: Session) -> Race:
-    stock = nn.Transformer(256, 4, 2, 2, 1024, batch_first=True, device=session.device).train(
-        training
+def _sentence_transformer(sentences: int, session: Session) -> Race:
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(MINILM, device=str(session.device))
+    texts = pretrained.lines(session, sentences)
+
+    def prepare(model: Any) -> Work:
+        return partial(model.encode, texts, convert_to_tensor=True, show_progress_bar=False)
+
+    expected: Any = prepare(model)()
+    return Race(
+        _contenders(_variants(model, True), prepare),
+        sentences,
+        "inputs/s",
+        rounds=_ROUNDS,
+        error=lambda name, out: relative_error([out], [expected]),
     )
-    x = torch.randn(batch, length, 256, device=session.device)
-    padding = ~_padded(batch, length, session.device)
-    causal = stock.generate_square_subsequent_mask(length, session.device)
+
+
+def _torch_transformer(training: bool, batch: int, length: int, session: Session) -> Race:
+    device = session.device
+    model = nn.Transformer(256, 4, 2, 2, 1024, batch_first=True, device=device)
+    x = torch.randn(batch, length, 256, device=device)
+    lengths = torch.linspace(length, length // 2, batch, device=device)
+    padding = torch.arange(length, device=device) >= lengths[:, None]
+    inputs = {
+        "src": x,
+        "tgt": x,
+        "tgt_mask": model.generate_square_subsequent_mask(length, device),
+        "src_key_padding_mask": padding,
+        "memory_key_padding_mask": padding,
+        "tgt_is_causal": True,
+    }
+    if training:
+        return _training(model, lambda f: (f(**inputs) * x).mean(), batch * length, False, session)
 
     def prepare(model: nn.Module) -> Work:
-        forward = partial(
-            model,
-            x,
-            x,
-            tgt_mask=causal,
-            src_key_padding_mask=padding,
-            memory_key_padding_mask=padding,
-            tgt_is_causal=True,
-        )
-        return (
-            _gradient_step(model, lambda: forward().square().mean())
-            if training
-            else torch.no_grad()(forward)
-        )
+        return torch.no_grad()(partial(model, **inputs))
 
-    expected: Any = None if training else prepare(stock)()
+    expected: Any = prepare(model.eval())()
     return Race(
-        {OURS: partial(prepare, ff.patch(deepcopy(stock))), "stock": partial(prepare, stock)},
+        _contenders(_variants(model, False), prepare),
         batch * length,
         "tokens/s",
-        rounds=_ROUNDS,
-        error=lambda name, out: None if training else relative_error([out], [expected]),
+        error=lambda name, out: relative_error([out], [expected]),
     )
 
 
 def cases(session: Session) -> list[Case]:
-    table: list[tuple[str, Callable[..., Race], int, int]] = [
-        ("nn.Transformer, training", partial(_patched, True), 8, 128),
-        ("nn.Transformer, eval", partial(_patched, False), 8, 128),
-    ]
-    if not session.quick:
-        table += [
-            ("BERT, fine-tuning", partial(_huggingface, "bert", False), 2, 256),
-            ("T5, fine-tuning", partial(_huggingface, "t5", False), 2, 256),
-            ("Llama, fine-tuning", partial(_huggingface, "llama", False), 2, 256),
-            ("GPT-2, generation", partial(_huggingface, "gpt2", True), 4, 128),
-            ("T5, generation", partial(_huggingface, "t5", True), 4, 128),
-            ("Llama, generation", partial(_huggingface, "llama", True), 4, 128),
-        ]
     scale = 16 if session.on_gpu else 1
-    return [
-        Case(name, f"{batch * scale} x {length}", partial(build, batch * scale, length))
-        for name, build, batch, length in table
+    found = [
+        Case(
+            f"nn.Transformer, {mode}",
+            f"{8 * scale} x 128",
+            partial(_torch_transformer, mode == "training", 8 * scale, 128),
+        )
+        for mode in ("training", "eval")
     ]
+    if session.quick:
+        return found
+
+    def encoder(name: str, count: int, length: int | None = None) -> Callable:
+        return partial(pretrained.encoder, name, count, length)
+
+    many, some = 32 * scale, 16 * scale
+    rows: list[tuple[str, str, Callable[[Session], Race]]] = [
+        (
+            "BERT-base, skip_padding",
+            f"{many} sentences",
+            partial(_inference, encoder(BERT, many), True, 1),
+        ),
+        ("BERT-base, one sentence", "5 calls", partial(_inference, encoder(BERT, 1), False, 5)),
+        (
+            "MiniLM, long texts",
+            f"{4 * scale} x 450",
+            partial(_inference, encoder(MINILM, 4 * scale, 450), False, 1),
+        ),
+        ("MiniLM, one sentence", "25 calls", partial(_inference, encoder(MINILM, 1), False, 25)),
+        (
+            "MiniLM, sentence-transformers",
+            f"{8 * many} sentences",
+            partial(_sentence_transformer, 8 * many),
+        ),
+        (
+            "ViT-base",
+            f"{2 * scale} images",
+            partial(_inference, partial(pretrained.vision, VIT, 2 * scale), False, 1),
+        ),
+        (
+            "Whisper-tiny, encoder",
+            "30 s",
+            partial(_inference, partial(pretrained.speech, WHISPER, True), False, 1),
+        ),
+    ]
+    for label, name in (("BERT-base", BERT), ("GPT-2", GPT2), ("SmolLM2-135M", SMOLLM)):
+        rows.append(
+            (f"{label}, fine-tuning", f"{some} sentences", partial(_fine_tuning, name, some))
+        )
+    for label, load in (
+        ("SmolLM2-135M", partial(pretrained.prompts, SMOLLM, 1)),
+        ("GPT-2, 4 prompts", partial(pretrained.prompts, GPT2, 4)),
+        ("Whisper-tiny", partial(pretrained.speech, WHISPER, False)),
+    ):
+        rows.append((f"{label}, generate", f"{_NEW_TOKENS} tokens", partial(_generation, load)))
+    return found + [Case(*row) for row in rows]

@@ -42,8 +42,11 @@ _SECTIONS = {
     ),
     "drop_in": (
         "Drop-ins",
-        '`patch` on an `nn.Transformer`, and `attn_implementation="fusedformer"` on two-layer '
-        "Hugging Face models of the usual widths. Shapes are batch x length, with padding.",
+        "`patch` on an `nn.Transformer` and on pretrained models, in fp32. The text is Multi30k's "
+        "English validation set, padded to each batch's longest sentence; images and audio are "
+        "noise. Padded batches and fine-tuning use `skip_padding`. Fine-tuning is a forward and "
+        "a backward pass with dropout, beside eager and compiled PyTorch. Forward passes also "
+        "race ONNX Runtime and OpenVINO; `generate` and sentence-transformers race eager only.",
     ),
     "scaling": (
         "Scaling",

@@ -22,6 +22,7 @@ _SAMPLE_SECONDS = 0.005
 class Session(NamedTuple):
     device: torch.device
     quick: bool
+    text: Path | None = None  # sentences for the pretrained models, one a line
 
     @property
     def on_gpu(self) -> bool:

@@ -3,11 +3,13 @@
 import copy
 from functools import cache
 
+import architectures
 import pytest
+import sweep
 import torch
 from helpers import kernels_run
 
-from fusedformer.integrations import huggingface
+from fusedformer.integrations import huggingface, huggingface_masks
 
 transformers = pytest.importorskip("transformers")
 huggingface.register()
@@ -85,21 +87,64 @@ def test_generation_with_either_cache(cache_kind, padding):
 
 def test_a_model_that_has_its_own_attention_stays_right():
     tokens = torch.randint(1, 99, (2, 9))
-    torch.testing.assert_close(
-        *(
-            model(tokens).logits
-            for model in random_pair("bloom", vocab_size=99, hidden_size=32, n_head=4)
-        )
+    with pytest.warns(UserWarning, match="Bloom.* runs no attention kernel"):
+        models = random_pair("bloom", vocab_size=99, hidden_size=32, n_head=4)
+    torch.testing.assert_close(*(model(tokens).logits for model in models))
+
+
+# `make sweep` takes them all. Each of these stands for a kind.
+QUICK_SWEEP = {
+    "equal": [
+        *("bert", "splinter", "modernbert", "gpt2", "mistral", "gemma2", "gemma4_text"),
+        *("gpt_oss", "t5", "whisper", "vit", "clip"),
+    ],
+    "equal: own attention": ["mpnet", "deberta-v2"],
+    "refused": ["inkling2_text", "llama4_text"],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"), [(name, key) for key, names in QUICK_SWEEP.items() for name in names]
+)
+def test_a_part_of_the_sweep(name, verdict):
+    found = sweep.check(name)
+    assert found.pop("attn_implementation").split(": in ")[0] == verdict
+    assert all(x.startswith("equal") for x in found.values()), found
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("offsets", [False, True])
+@pytest.mark.parametrize("window", [None, 8])
+def test_packed_documents_are_each_as_if_alone(window, offsets, stored, monkeypatch):
+    monkeypatch.setattr(huggingface_masks, "_LARGEST_STORED", 1 << 20 if stored else 0)
+    ours, eager = random_pair("mistral", **GROUPED, sliding_window=window)
+    documents = [torch.randint(1, 99, (length,)) for length in (11, 1, 6)]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=offsets)
+    found = ours(**collate([{"input_ids": x.tolist()} for x in documents]), use_cache=True).logits
+    expected = torch.cat([eager(x[None]).logits for x in documents], 1)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma4_text"])
+def test_a_long_causal_mask_is_stored_only_for_a_model_that_reads_it(name, monkeypatch):
+    monkeypatch.setattr(huggingface_masks, "_LARGEST_STORED", 0)
+    devices, store = set(), huggingface_masks._store
+    monkeypatch.setattr(
+        huggingface_masks, "_store", lambda shape, on: devices.add(on.type) or store(shape, on)
     )
+    eager = architectures.build(name)
+    found, expected = map(sweep.last_logits, (sweep.twin(eager, "fusedformer"), eager))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert devices == ({"meta"} if name == "llama" else {"meta", "cpu"})
 
 
 def test_an_argument_that_is_not_implemented_raises():
     x = torch.zeros(1, 2, 4, 8)
     with pytest.raises(NotImplementedError, match="head_mask"):
         huggingface.attention_forward(torch.nn.Module(), x, x, x, None, head_mask=torch.ones(2))
-    with pytest.raises(NotImplementedError, match="cu_seq_lens_q"):
+    with pytest.raises(NotImplementedError, match="packed documents"):
         huggingface.attention_forward(
-            torch.nn.Module(), x, x, x, None, cu_seq_lens_q=torch.tensor([0, 1, 4])
+            torch.nn.Module(), x, x, x, None, cu_seq_lens_q=torch.tensor([0, 1, 3])
         )
 
 

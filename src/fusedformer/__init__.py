@@ -1,8 +1,8 @@
 """Fused attention, masked softmax and layer norm for PyTorch."""
 
 from fusedformer.integrations.enable import disable, enable
-from fusedformer.integrations.modules import LayerNorm, Linear, MultiheadAttention
-from fusedformer.integrations.patching import patch
+from fusedformer.integrations.modules import LayerNorm, Linear, MultiheadAttention, RMSNorm
+from fusedformer.integrations.patching import patch, unpatch
 from fusedformer.kernels.backends.dispatch import use_backend
 from fusedformer.kernels.backends.errors import ArgumentError, BackendError
 from fusedformer.kernels.backends.record import report
@@ -27,6 +27,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "MultiheadAttention",
+    "RMSNorm",
     "add_layer_norm",
     "add_rms_norm",
     "attention",
@@ -44,6 +45,7 @@ __all__ = [
     "rotary",
     "scaled_dot_product_attention",
     "swiglu",
+    "unpatch",
     "use_backend",
     "varlen_attention",
 ]

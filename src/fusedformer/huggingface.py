@@ -1,5 +1,5 @@
 """Call `register()`, then load a model with `attn_implementation="fusedformer"`."""
 
-from fusedformer.integrations.huggingface import register
+from fusedformer.integrations.huggingface import NAME, attention_forward, register
 
-__all__ = ["register"]
+__all__ = ["NAME", "attention_forward", "register"]

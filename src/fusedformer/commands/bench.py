@@ -28,6 +28,12 @@ def declare(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--compare", type=Path, nargs=2, metavar="F", help="only compare two files of results"
     )
+    parser.add_argument(
+        "--text",
+        type=Path,
+        metavar="F",
+        help="sentences for drop_in, one a line (default: Multi30k)",
+    )
     add_device(parser)
     own = parser.add_argument_group("a shape of your own, for one kernel suite")
     own.add_argument(
@@ -71,7 +77,7 @@ def _own_case(suite: str, shape: str, arguments: Namespace, session: Session) ->
 
 
 def _measure(arguments: Namespace) -> suites.Results:
-    session = Session(choose_device(arguments.device), arguments.quick)
+    session = Session(choose_device(arguments.device), arguments.quick, arguments.text)
     if unknown := [name for name in arguments.suites if name not in suites.NAMES]:
         raise InputError(f"unknown suite {unknown[0]!r}; choose from {', '.join(suites.NAMES)}")
     plan = dict.fromkeys(arguments.suites or suites.NAMES)

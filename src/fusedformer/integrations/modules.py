@@ -4,28 +4,57 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.integrations import nested
+from fusedformer.integrations.packing import Packing
+from fusedformer.integrations.variants import lacks_kernels, observed, overridden, own_methods
+from fusedformer.kernels.backends.dispatch import portable_trace
 from fusedformer.kernels.backends.errors import ArgumentError
 from fusedformer.kernels.functional.attention import attention, varlen_attention
-from fusedformer.kernels.functional.layer_norm import layer_norm
+from fusedformer.kernels.functional.layer_norm import layer_norm, rms_norm
 from fusedformer.kernels.functional.linear import linear
 from fusedformer.kernels.functional.sdpa import scaled_dot_product_attention
 from fusedformer.kernels.functional.softmax import masked_softmax
+
+_LAYER_NORM = own_methods(nn.LayerNorm, "forward")
+_RMS_NORM = own_methods(nn.RMSNorm, "forward")
+_LINEAR = own_methods(nn.Linear, "forward")
+_ATTENTION = own_methods(nn.MultiheadAttention, "forward")
+
+
+def needs_torch(x: Tensor) -> bool:
+    """Nested tensors, torch.fx's proxies and exporters get a module's stock `forward`."""
+    return not isinstance(x, Tensor) or x.is_nested or lacks_kernels(x) or portable_trace()
 
 
 class LayerNorm(nn.LayerNorm):
     """A drop-in for `torch.nn.LayerNorm`."""
 
+    def is_stock(self) -> bool:
+        return not overridden(self, nn.LayerNorm, _LAYER_NORM)
+
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_nested:
+        if needs_torch(input) or not self.is_stock():
             return super().forward(input)
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(nn.RMSNorm):
+    """A drop-in for `torch.nn.RMSNorm`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if needs_torch(x) or overridden(self, nn.RMSNorm, _RMS_NORM):
+            return super().forward(x)
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
 class Linear(nn.Linear):
     """A drop-in for `torch.nn.Linear`, followed by a ReLU on request."""
 
+    def is_stock(self) -> bool:
+        return not overridden(self, nn.Linear, _LINEAR)
+
     def forward(self, input: Tensor, *, relu: bool = False) -> Tensor:
+        if not isinstance(input, Tensor) or not self.is_stock():
+            return super().forward(input).relu() if relu else super().forward(input)
         return linear(input, self.weight, self.bias, relu=relu)
 
 
@@ -43,11 +72,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        dropout_p = self.dropout if self.training else 0.0
-        if query.is_nested:
-            plain = query is key is value and query.layout == torch.strided and not need_weights
-            if plain and key_padding_mask is None and attn_mask is None and not self._extra_keys:
-                return self._attend_nested(query, dropout_p), None
+        if needs_torch(query) or overridden(self, nn.MultiheadAttention, _ATTENTION):
             return super().forward(
                 query, key, value, key_padding_mask, need_weights, attn_mask,
                 average_attn_weights, is_causal,
@@ -68,11 +93,11 @@ class MultiheadAttention(nn.MultiheadAttention):
         masks = self._lower_masks(None if is_causal else attn_mask, key_padding_mask, q, k, batched)
         k, v = self._extend(k, self.bias_k), self._extend(v, self.bias_v)
 
-        weights = None
+        weights, dropout_p = None, self.dropout if self.training else 0.0
         if need_weights:
-            weights = masked_softmax(
-                q @ k.mT, _combine(*masks), scale=self.head_dim**-0.5, dropout_p=dropout_p
-            )
+            # Scaled first, as in torch: a 16-bit product would overflow sooner.
+            scores = (q * self.head_dim**-0.5) @ k.mT
+            weights = masked_softmax(scores, _combine(*masks), dropout_p=dropout_p)
             out = weights @ v
             weights = weights.mean(1) if average_attn_weights else weights
         elif is_causal:
@@ -165,13 +190,19 @@ class MultiheadAttention(nn.MultiheadAttention):
                 raise AssertionError("only bool and floating types of masks are supported")
         return mask, bias
 
-    def _attend_nested(self, x: Tensor, dropout_p: float) -> Tensor:
-        rows, (offsets, longest) = nested.rows_of(x), nested.offsets_of(x)
+    def takes_packed_rows(self) -> bool:
+        changed = observed(self) or overridden(self, nn.MultiheadAttention, _ATTENTION)
+        return not changed and not self._extra_keys
+
+    def attend_packed(self, packing: Packing, causal: bool, x: Tensor) -> Tensor:
+        """Self-attention within each sequence of `x`, which is (1, tokens, width)."""
+        rows = x.squeeze(0)
         q, k, v = self._project(rows, rows, rows)
-        out = varlen_attention(q, k, v, offsets, offsets, longest, longest, dropout_p=dropout_p)
-        return nested.nested_like(
-            linear(out.flatten(1), self.out_proj.weight, self.out_proj.bias), x
-        )
+        out = varlen_attention(
+            q, k, v, packing.offsets, packing.offsets, packing.length, packing.length,
+            causal=causal, dropout_p=self.dropout if self.training else 0.0,
+        )  # fmt: skip
+        return linear(out.flatten(1), self.out_proj.weight, self.out_proj.bias)[None]
 
 
 def _combine(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

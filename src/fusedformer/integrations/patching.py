@@ -1,183 +1,183 @@
-"""Puts the kernels into models that were written for torch."""
+"""Puts the kernels into models that were written for torch or `transformers`."""
 
-from collections.abc import Callable
+import inspect
+import sys
+import warnings
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from fusedformer.integrations import nested
-from fusedformer.integrations.modules import LayerNorm, Linear, MultiheadAttention
-from fusedformer.kernels.functional.layer_norm import add_layer_norm
-from fusedformer.kernels.functional.linear import linear
+from fusedformer.integrations import (
+    blocks,
+    layers,
+    leaves,
+    logits,
+    modules,
+    padding_probe,
+    rebinding,
+)
+from fusedformer.integrations.probing import has_own_methods, laboratory, required_inputs
+from fusedformer.integrations.variants import Recipe, adopt, change, recipes_of, restore
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def _observed(module: nn.Module) -> bool:
-    """Whether hooks, or a wrapper around `forward`, expect this module to be called."""
-    return bool(
-        "forward" in vars(module)
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or nn.modules.module._has_any_global_hook()
-    )
-
-
-def _residual(
-    x: Tensor, block: Callable[[Tensor], Tensor], dropout: Any, norm: Any, norm_first: bool
-) -> Tensor:
-    if norm_first:
-        return x + dropout(block(norm(x)))
-    branch = block(x)
-    if (
-        type(norm) is not LayerNorm
-        or type(dropout) is not nn.Dropout
-        or len(norm.normalized_shape) > 1
-        or _observed(norm)
-        or _observed(dropout)
-        or x.layout == torch.jagged
-    ):
-        return norm(x + dropout(branch))
-    rows = (nested.rows_of(branch), nested.rows_of(x)) if x.is_nested else (branch, x)
-    dropout_p = dropout.p if dropout.training else 0.0
-    out = add_layer_norm(*rows, norm.weight, norm.bias, norm.eps, dropout_p=dropout_p)
-    return nested.nested_like(out, x) if x.is_nested else out
-
-
-def _attention_block(
-    module: nn.Module,
-    memory: Tensor | None,
-    mask: Tensor | None,
-    padding: Tensor | None,
-    is_causal: bool,
-) -> Callable[[Tensor], Tensor]:
-    def block(x: Tensor) -> Tensor:
-        source = x if memory is None else memory
-        return module(
-            x, source, source, attn_mask=mask, key_padding_mask=padding, need_weights=False,
-            is_causal=is_causal,
-        )[0]  # fmt: skip
-
-    return block
-
-
-def _feed_forward_block(layer: Any) -> Callable[[Tensor], Tensor]:
-    first, second = layer.linear1, layer.linear2
-
-    def block(x: Tensor) -> Tensor:
-        plain = all(type(m) in (nn.Linear, Linear) and not _observed(m) for m in (first, second))
-        if not plain or x.layout == torch.jagged:
-            return second(layer.dropout(layer.activation(first(x))))
-        relu = layer.activation is F.relu
-        inner = linear(nested.rows_of(x) if x.is_nested else x, first.weight, first.bias, relu=relu)
-        inner = layer.dropout(inner if relu else layer.activation(inner))
-        out = linear(inner, second.weight, second.bias)
-        return nested.nested_like(out, x) if x.is_nested else out
-
-    return block
-
-
-class TransformerEncoderLayer(nn.TransformerEncoderLayer):
-    """Always calls `self_attn`, which torch's fast path skips, and fuses each post-norm."""
-
-    def forward(
-        self,
-        src: Tensor,
-        src_mask: Tensor | None = None,
-        src_key_padding_mask: Tensor | None = None,
-        is_causal: bool = False,
-    ) -> Tensor:
-        attend = _attention_block(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
-        x = _residual(src, attend, self.dropout1, self.norm1, self.norm_first)
-        return _residual(x, _feed_forward_block(self), self.dropout2, self.norm2, self.norm_first)
-
-
-class TransformerDecoderLayer(nn.TransformerDecoderLayer):
-    """Fuses each post-norm."""
-
-    def forward(
-        self,
-        tgt: Tensor,
-        memory: Tensor,
-        tgt_mask: Tensor | None = None,
-        memory_mask: Tensor | None = None,
-        tgt_key_padding_mask: Tensor | None = None,
-        memory_key_padding_mask: Tensor | None = None,
-        tgt_is_causal: bool = False,
-        memory_is_causal: bool = False,
-    ) -> Tensor:
-        attend = _attention_block(
-            self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal
-        )
-        cross = _attention_block(
-            self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
-        )
-        x = _residual(tgt, attend, self.dropout1, self.norm1, self.norm_first)
-        x = _residual(x, cross, self.dropout2, self.norm2, self.norm_first)
-        return _residual(x, _feed_forward_block(self), self.dropout3, self.norm3, self.norm_first)
-
-
-class TransformerEncoder(nn.TransformerEncoder):
-    """In eval torch drops every key whose padding mask is nonzero, which is right only for bool."""
-
-    def forward(
-        self,
-        src: Tensor,
-        mask: Tensor | None = None,
-        src_key_padding_mask: Tensor | None = None,
-        is_causal: bool | None = None,
-    ) -> Tensor:
-        if (
-            mask is not None
-            or src_key_padding_mask is None
-            or src_key_padding_mask.dtype == torch.bool
-        ):
-            return super().forward(src, mask, src_key_padding_mask, is_causal)
-        for layer in self.layers:
-            src = layer(
-                src,
-                src_mask=None,
-                src_key_padding_mask=src_key_padding_mask,
-                is_causal=bool(is_causal),
-            )
-        return src if self.norm is None else self.norm(src)
-
 
 _REPLACEMENTS: dict[type, type] = {
     ours.__bases__[0]: ours
     for ours in (
-        LayerNorm,
-        MultiheadAttention,
-        TransformerEncoder,
-        TransformerEncoderLayer,
-        TransformerDecoderLayer,
+        modules.Linear,
+        modules.LayerNorm,
+        modules.RMSNorm,
+        modules.MultiheadAttention,
+        layers.TransformerEncoder,
+        layers.TransformerEncoderLayer,
+        layers.TransformerDecoderLayer,
     )
 }
 
 
-def patch(model: Model, *, all_linear: bool = False) -> Model:
-    """Moves a model's torch.nn attention, layer norm and Transformer layers onto the kernels.
+def patch(model: Model, *, all_linear: bool = True, skip_padding: bool = False) -> Model:
+    """Moves a model's attention, norms, projections, MLPs and loss onto the kernels, in place.
 
-    Each module only changes its class, so parameters, hooks, optimisers and state dicts stay valid.
-    Subclasses keep their own `forward`. With `all_linear`, every `nn.Linear` changes class too,
-    which hides it from tools that match exact types, such as torch's quantisation.
-    Returns the model.
+    Modules are recognised by what they compute, and each only changes its class, so parameters,
+    hooks, optimisers and state dicts stay valid. Whatever is not recognised is left alone.
+
+    Args:
+        model: any module. It is also the result.
+        all_linear: if False, every `nn.Linear` keeps its class, for tools that match exact types,
+            such as torch's quantisation.
+        skip_padding: run the layers on real tokens only. Padded positions come out as zeros.
     """
+    _check_module(model)
+    findings: dict = {}
+    with laboratory():
+        # Children come first, since a block is recognised by what its children are.
+        for module, owner in reversed(list(_with_owners(model, None, set()))):
+            if type(module) is not nn.Linear or all_linear:
+                _patch_module(module, owner, findings)
+    _defer_logits(model)
+    if not any(map(_runs_our_attention, model.modules())) and any(model.children()):
+        warnings.warn(
+            f"fusedformer.patch found no attention to move in {type(model).__name__}. If it calls "
+            "F.scaled_dot_product_attention, ff.enable() moves that",
+            stacklevel=2,
+        )
+    if skip_padding:
+        for name, reason in _skip_padding(model):
+            warnings.warn(f"fusedformer.patch: {name} is left padded: {reason}", stacklevel=2)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undoes `patch`, and returns the model."""
+    _check_module(model)
+    for module in model.modules():
+        restore(module)
+    return model
+
+
+def _check_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    replacements = _REPLACEMENTS | ({nn.Linear: Linear} if all_linear else {})
+
+
+def _transformers_model() -> Any:
+    """For `isinstance`. Whoever has such a model has imported its class."""
+    return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+
+
+def _with_owners(module: nn.Module, owner: Any, seen: set[int]) -> Iterator[tuple[nn.Module, Any]]:
+    """Each module, with the innermost `transformers` model that holds it."""
+    seen.add(id(module))
+    owner = module if isinstance(module, _transformers_model()) else owner
+    yield module, owner
+    for child in module.children():
+        if id(child) not in seen:
+            yield from _with_owners(child, owner, seen)
+
+
+def _patch_module(module: nn.Module, owner: Any, findings: dict) -> None:
+    kind = type(module)
+    if kind in _REPLACEMENTS:
+        change(module, "__class__", _REPLACEMENTS[kind])
+        change(module, "__module__", kind.__module__)  # by which torch.fx knows a leaf
+    elif kind in _REPLACEMENTS.values() or recipes_of(module):
+        pass
+    # These flags keep a subclass off torch's fast paths, which bypass `self_attn`.
+    elif isinstance(module, nn.TransformerEncoderLayer):
+        change(module, "activation_relu_or_gelu", 0)
+    elif isinstance(module, nn.TransformerEncoder):
+        change(module, "use_nested_tensor", False)
+    elif not kind.__module__.startswith("torch.") and not isinstance(module, nn.Sequential):
+        try:
+            recipe = _recognise(module, owner, findings)
+        except Exception:  # a module may do anything with a probe, and then is not one of ours
+            recipe = None
+        if recipe is not None:
+            adopt(module, recipe)
+
+
+def _recognise(module: nn.Module, owner: Any, findings: dict) -> Recipe | None:
+    flags = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
+    if attention := rebinding.recognise(module, any(getattr(owner, x, False) for x in flags)):
+        return attention
+    inputs = required_inputs(module)
+    if module is owner or has_own_methods(module):
+        return None
+    if not module._modules:
+        return leaves.recognise(module, findings) if inputs == 1 else None
+    return blocks.recognise(module, inputs) if inputs in (1, 2) else None
+
+
+def _runs_our_attention(module: nn.Module) -> bool:
+    if isinstance(module, modules.MultiheadAttention):
+        return True
+    name = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa")
+    recipes = (x for x in recipes_of(module) if isinstance(x, rebinding.Attention))
+    return any(recipe.moves(name) for recipe in recipes)
+
+
+def _defer_logits(model: nn.Module) -> None:
+    """A head is a model's last projection onto as many classes as some embedding has."""
+    sizes = {x.num_embeddings for x in model.modules() if isinstance(x, nn.Embedding)}
     for module in model.modules():
-        module.__class__ = replacements.get(type(module), type(module))
-        # These flags keep a subclass off torch's fast paths, which bypass `self_attn`.
-        if (
-            isinstance(module, nn.TransformerEncoderLayer)
-            and type(module) is not TransformerEncoderLayer
-        ):
-            module.activation_relu_or_gelu = 0
-        if isinstance(module, nn.TransformerEncoder) and type(module) is not TransformerEncoder:
-            module.use_nested_tensor = False
-    return model
+        if type(module).forward is nn.Module.forward or not module._modules:
+            continue
+        try:
+            parameters = inspect.signature(type(module).forward).parameters
+        except (TypeError, ValueError):  # a scripted module has no signature
+            continue
+        for name in parameters.keys() & logits.LABEL_NAMES:
+            heads = [
+                x
+                for x in module.modules()
+                if isinstance(x, modules.Linear)
+                and x.out_features in sizes
+                and x.out_features > x.in_features
+                and not nn.utils.parametrize.is_parametrized(x)
+            ]
+            for head in heads[-1:]:
+                adopt(head, logits.Head())
+                adopt(module, logits.Labelled(name))
+
+
+def _skip_padding(module: nn.Module) -> Iterator[tuple[str, str]]:
+    """Gives the name of each model that is left padded, and why."""
+    stacks = list(_stacks(module))
+    if not stacks:
+        yield type(module).__name__, "it holds no nn.TransformerEncoder and no transformers model"
+    for stack in stacks:
+        if type(stack) is layers.TransformerEncoder:
+            change(stack, "skip_padding", True)
+        elif isinstance(stack, nn.TransformerEncoder):
+            yield type(stack).__name__, "it is a subclass of nn.TransformerEncoder"
+        elif reason := padding_probe.enable(stack, _transformers_model()):
+            yield type(stack).__name__, reason
+
+
+def _stacks(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(module, (nn.TransformerEncoder, _transformers_model())):
+        yield module
+    else:
+        for child in module.children():
+            yield from _stacks(child)

@@ -1,0 +1,222 @@
+"""Moves the attention and the rotary embedding of a `transformers` model onto the kernels.
+
+Both are global names inside an attention module's `forward`. The module gets a copy of that
+function in which the names mean ours. The configuration keeps its implementation, so masks and
+every branch on that name stay as they were, and a call that we cannot serve goes where it went.
+"""
+
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedformer.integrations import huggingface
+from fusedformer.integrations.padding import PackedMask
+from fusedformer.integrations.probing import Sandbox, agree
+from fusedformer.integrations.variants import (
+    Forward,
+    Recipe,
+    argument_reader,
+    being_traced,
+    lacks_kernels,
+)
+from fusedformer.kernels.backends.calls import KERNEL_DTYPES
+from fusedformer.kernels.backends.dispatch import MAX_HEAD_SIZE, portable_trace
+from fusedformer.kernels.backends.masking import CAUSAL_FROM_START, EVERYTHING
+from fusedformer.kernels.backends.torch_private import under_transform
+from fusedformer.kernels.functional.rotary import rotary
+
+_TABLE = "ALL_ATTENTION_FUNCTIONS"
+_SDPA_HOME = "transformers.integrations.sdpa_attention"
+_COLLECTOR_HOME = "transformers.utils.output_capturing"
+_ROTARY_ARITHMETIC = {
+    *("unsqueeze", "mul", "add", "sub", "neg", "cat", "chunk", "getitem"),
+    *("shape", "to", "float", "dtype"),
+}
+
+
+@dataclass(frozen=True)
+class Attention(Recipe):
+    # Whether the model declares that attention's arguments say all that its eager function does.
+    moves_eager: bool
+    rotary: str | None  # the global name of a function that rotates queries and keys
+
+    def moves(self, name: str) -> bool:
+        """Whether we serve the implementation of this name."""
+        return name in ("sdpa", huggingface.NAME) or (name == "eager" and self.moves_eager)
+
+    def forward(self, stock: Any) -> Forward:
+        probed, names = stock.forward, inspect.unwrap(stock.forward).__globals__
+        ours: dict[str, Any] = {_TABLE: _Table(names[_TABLE], self)}
+        if self.rotary:
+            ours[self.rotary] = partial(_rotate, names[self.rotary])
+        rebound = _rebind(probed, ours)
+        wants_weights = argument_reader(stock, "output_attentions")
+
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if stock.forward is not probed or portable_trace() or wants_weights(args, kwargs):
+                return stock.forward(module, *args, **kwargs)
+            return rebound(module, *args, **kwargs)
+
+        return forward
+
+
+def recognise(module: nn.Module, moves_eager: bool) -> Attention | None:
+    """Raises if `forward` is wrapped in a way that we cannot copy."""
+    function = inspect.unwrap(type(module).forward)
+    used = function.__code__.co_names
+    if _TABLE not in used or "get_interface" not in used:
+        return None
+    _rebind(type(module).forward, {})
+    names = function.__globals__
+    rotating = (name for name in used if name in names and _is_rotary(names[name]))
+    return Attention(moves_eager, next(rotating, None))
+
+
+def _rebind(function: Any, names: dict[str, Any]) -> Forward:
+    """A copy of a function, under copies of its decorators, that sees other globals."""
+    scope, cells = function.__globals__, function.__closure__
+    if (inner := getattr(function, "__wrapped__", None)) is None:
+        # Given a module's name, torch.compile would look the globals up there.
+        scope = {name: x for name, x in scope.items() if name != "__name__"} | names
+    else:
+        place = [cell.cell_contents is inner for cell in cells].index(True)
+        cells = (*cells[:place], CellType(_rebind(inner, names)), *cells[place + 1 :])
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+class _Table:
+    """Stands in for transformers' table of attention functions."""
+
+    def __init__(self, theirs: Any, recipe: Attention) -> None:
+        self.theirs, self.recipe = theirs, recipe
+
+    def __getitem__(self, name: str) -> Callable:
+        return self.theirs[name]
+
+    def get_interface(self, name: str, default: Callable) -> Callable:
+        theirs = self.theirs.get_interface(name, default)
+        replaced = name == "sdpa" and getattr(theirs, "__module__", None) != _SDPA_HOME
+        return (
+            partial(_attend, theirs, name) if self.recipe.moves(name) and not replaced else theirs
+        )
+
+
+def _attend(
+    theirs: Callable,
+    name: str,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *others: Any,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """What `theirs`, the implementation called `name`, gives."""
+    mask = attention_mask
+    unknown = huggingface.unknown_arguments(options)
+    ours = not others and not (unknown and name == huggingface.NAME)
+    if lacks_kernels(query) or query.dtype not in KERNEL_DTYPES or query.shape[-1] > MAX_HEAD_SIZE:
+        ours = False
+    if ours and unknown and _reads(theirs, unknown):
+        ours = False
+        if not being_traced():
+            message = f"fusedformer leaves attention with {', '.join(unknown)} to transformers"
+            warnings.warn(message, stacklevel=2)
+    if name == "eager" and _may_want_weights(module):
+        ours = False
+    if name == "sdpa" and any(options.get(x) is not None for x in ("softcap", "s_aux", "sinks")):
+        ours = False  # it refuses or ignores these
+    if isinstance(mask, PackedMask):
+        if ours and mask.causal is not None and options.get("position_bias") is None:
+            return mask.attend(query, key, value, options), None
+        padded = (mask.unpack_heads(x) for x in (query, key, value))
+        out = _attend(theirs, name, module, *padded, mask.padded, *others, **options)[0]
+        return mask.packing.pack(out), None
+    if not ours or name == huggingface.NAME:
+        return theirs(module, query, key, value, mask, *others, **options)
+
+    band = EVERYTHING
+    if name == "sdpa" and mask is None and query.shape[2] > 1:
+        causal = options.get("is_causal")
+        if getattr(module, "is_causal", True) if causal is None else causal:
+            band = CAUSAL_FROM_START
+    return huggingface.attend_batch(query, key, value, mask, band, options), None
+
+
+def _reads(function: Any, arguments: list[str]) -> bool:
+    """Whether a function names one of these, as a parameter or as a key of its `kwargs`."""
+    code = inspect.unwrap(function).__code__
+    return any(name in code.co_varnames or name in code.co_consts for name in arguments)
+
+
+def _may_want_weights(module: Any) -> bool:
+    """Where attention is not told so, a hook collects them: the user's or transformers'."""
+    config = getattr(module, "config", None)
+    if getattr(config, "output_attentions", False):
+        return True
+    for hook in module._forward_hooks.values():
+        # In training a layer may be replayed, when the collector has gone.
+        if getattr(hook, "__module__", None) != _COLLECTOR_HOME or module.training:
+            return True
+        if any(
+            "attentions" in key
+            for key in sys.modules[_COLLECTOR_HOME]._active_collector.get() or ()
+        ):
+            return True
+    return False
+
+
+def _is_rotary(function: Any) -> bool:
+    """Whether `function(q, k, cos, sin)` turns each half of a head towards the other."""
+    try:
+        called = function.forward if isinstance(function, nn.Module) else function
+        if list(inspect.signature(called).parameters)[2:4] != ["cos", "sin"]:
+            return False
+        q, k, (cos, sin) = torch.randn(2, 4, 3, 8), torch.randn(2, 2, 3, 8), torch.randn(2, 2, 3, 8)
+        with Sandbox(_ROTARY_ARITHMETIC, q, k, cos, sin):
+            found = function(q, k, cos, sin)
+    except Exception:
+        return False
+    turned = [torch.cat((-x[..., 4:], x[..., :4]), -1) for x in (q, k)]
+    expected = [x * cos[:, None] + y * sin[:, None] for x, y in zip((q, k), turned, strict=True)]
+    return len(found) == 2 and all(map(agree, found, expected))
+
+
+def _rotate(theirs: Callable, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 4 or kwargs or being_traced() or not _fits_rotary(*args):
+        return theirs(*args, **kwargs)
+    q, k, cos, sin = args
+    half = q.shape[-1] // 2
+    cos, sin = cos[:, None, :, :half], sin[:, None, :, :half]
+    return rotary(q, cos, sin), rotary(k, cos, sin)
+
+
+def _fits_rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    if not (
+        type(q) is type(k) is type(cos) is type(sin) is Tensor
+        and not lacks_kernels(q)
+        and q.dtype == k.dtype == cos.dtype == sin.dtype
+        and (q.dim(), k.dim(), cos.dim()) == (4, 4, 3)
+        and q.shape[2:] == k.shape[2:] == cos.shape[1:]
+    ):
+        return False
+    # The kernel takes one angle for both halves. All layers share the tables, so ask only once.
+    if "_halves_equal" not in cos.__dict__:
+        if cos.is_meta or (cos.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return False
+        plain = not (cos.requires_grad or sin.requires_grad or under_transform())
+        cos.__dict__["_halves_equal"] = plain and all(
+            torch.equal(*x.chunk(2, -1)) for x in (cos, sin)
+        )
+    return cos.__dict__["_halves_equal"]
