@@ -6,6 +6,7 @@ import pytest
 import torch
 from backends import SLOW
 from helpers import LAYOUTS, check, leaf, packed, qkv, restrided
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedformer as ff
 from fusedformer.testing import plain
@@ -250,3 +251,31 @@ def test_the_tolerance_rejects_wrong_answers(dtype):
         assert judge(rounded[name], rounded[name], truth, dtype).share <= 0.5
         for wrong in (truth * 0, truth * 1.05, truth * torch.nan, truth.roll(1, 2)):
             assert judge(wrong, rounded[name], truth, dtype).share > 1
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_a_window_with_a_mask_of_rows_on_a_very_long_sequence(with_bias):
+    length = 200_000
+    q, rows = torch.randn(1, 1, length, 4), torch.rand(length, 1) < 0.9
+    options = {"window": (8, 0), "bias": torch.randn(length) if with_bias else None}
+    with ff.use_backend("cpu"):
+        found, unmasked = (ff.attention(q, q, q, mask=mask, **options) for mask in (rows, None))
+    torch.testing.assert_close(found, unmasked * rows)
+
+
+def test_the_reference_does_linear_work_on_many_packed_sequences():
+    class CountElements(TorchDispatchMode):
+        total = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **kwargs or {})
+            self.total += out.numel() if torch.is_tensor(out) else 0
+            return out
+
+    def work(sequences):
+        inputs = packed([3] * sequences, [3] * sequences)
+        with ff.use_backend("reference"), CountElements() as counted:
+            ff.varlen_attention(**inputs).sum().backward()
+        return counted.total
+
+    assert work(40) < 4.1 * work(10)

@@ -1,9 +1,12 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import leaf
 
 import fusedformer as ff
+from fusedformer.kernels.backends import torch_ops
 from fusedformer.kernels.ops import loss_sweep
 from fusedformer.testing.accuracy import differentiate, judge
 
@@ -116,3 +119,48 @@ def test_bad_arguments():
         ff.linear_cross_entropy(hidden[:1], weight, torch.tensor([0]), consistency=1)
     with pytest.raises(ValueError, match="reduction"):
         ff.linear_cross_entropy(hidden, weight, torch.tensor([0, 1]), reduction="max")
+
+
+@pytest.mark.parametrize("name", ["cpu", "torch"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_a_bias_and_a_softcap(dtype, name, reduction, softcap):
+    def capped(hidden, weight, bias, target, softcap, **options):
+        logits = F.linear(hidden, weight, bias)
+        logits = softcap * (logits / softcap).tanh() if softcap else logits
+        return F.cross_entropy(logits, target, **options)
+
+    inputs = {
+        "hidden": leaf(100, 24, dtype=dtype),
+        "weight": leaf(61, 24, dtype=dtype, scale=0.5),
+        "bias": leaf(61, dtype=dtype),
+    }
+    target = torch.randint(61, (100,)).masked_fill(torch.rand(100) < 0.2, -100)
+    options = {"target": target, "label_smoothing": 0.1, "softcap": softcap, "reduction": reduction}
+    with ff.use_backend(name):
+        found = differentiate(ff.linear_cross_entropy, inputs | options)
+    rounded = differentiate(capped, inputs | options)
+    exact = differentiate(capped, {name: x.double() for name, x in inputs.items()} | options)
+    assert all(judge(found[name], rounded[name], exact[name], dtype).share <= 1 for name in exact)
+
+
+@pytest.mark.parametrize("name", ["cpu", "torch"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_no_sum_is_held_in_fp16(monkeypatch, name, reduction):
+    monkeypatch.setattr(loss_sweep, "_CPU_CHUNK", 1 << 20)
+    hidden = torch.full((4096, 1), 64.0, dtype=torch.float16)
+    weight = torch.zeros(2, 1, dtype=torch.float16, requires_grad=True)
+    with ff.use_backend(name):
+        loss = ff.linear_cross_entropy(
+            hidden, weight, torch.zeros(4096).long(), reduction=reduction
+        )
+    (loss.mean() * 1024).backward()  # as a GradScaler would
+    assert weight.grad.flatten().tolist() == [-32 * 1024, 32 * 1024]
+
+
+def test_the_backward_pass_keeps_the_backend_of_the_forward():
+    with ff.use_backend("torch"):
+        losses = ff.linear_cross_entropy(leaf(3, 4), leaf(5, 4), torch.arange(3), reduction="none")
+    with mock.patch.object(torch_ops, "cross_entropy", wraps=torch_ops.cross_entropy) as spy:
+        losses.sum().backward()
+    spy.assert_called_once()

@@ -1,5 +1,6 @@
 """Choosing a backend, and refusing bad arguments before any kernel runs."""
 
+import re
 import threading
 from pathlib import Path
 from unittest import mock
@@ -130,3 +131,34 @@ BAD_CALLS = {
 def test_other_bad_arguments(backend, message):
     with pytest.raises(ff.ArgumentError, match=message):
         BAD_CALLS[message]()
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("scale", lambda x, value: ff.attention(x, x, x, scale=value)),
+        ("scale", lambda x, value: ff.scaled_dot_product_attention(x, x, x, scale=value)),
+        ("scale", lambda x, value: ff.masked_softmax(x, scale=value)),
+        ("softcap", lambda x, value: ff.attention(x, x, x, softcap=value)),
+        ("dropout_p", lambda x, value: ff.masked_softmax(x, dropout_p=value)),
+    ],
+)
+@pytest.mark.parametrize("value", [torch.nn.Parameter(torch.tensor(0.5)), 1e38, 1e39, torch.nan])
+def test_odd_scalars_are_refused(name, call, value):
+    with pytest.raises(ff.ArgumentError, match=name):
+        call(leaf(1, 1, 4, 8), value)
+
+
+def test_report_and_explain_see_every_call_of_a_model():
+    model = ff.patch(torch.nn.Transformer(16, 2, 1, 1, 32, batch_first=True))
+    x = leaf(2, 5, 16)
+    with ff.report() as outer:
+        with ff.report() as found:
+            model(x, x).sum().backward()
+        ff.layer_norm(x.double(), 16)
+    assert (found.calls["attention", "cpu"], found.calls["layer_norm", "cpu"]) == (3, 7)
+    assert outer.calls - found.calls == {("layer_norm", "reference"): 1}
+    assert re.search(r"layer_norm +reference +1 +no kernel computes in torch.float64", str(outer))
+    explanation = ff.explain(model, x, x)
+    assert (explanation.backend, explanation.calls) == ("cpu", found.calls)
+    assert "(attention, 3 of" in explanation

@@ -109,3 +109,34 @@ def test_errors_have_torchs_type_and_name_the_argument(changes):
         F.scaled_dot_product_attention(**inputs | changes)
     with pytest.raises(theirs.type, match=next(iter(changes))):
         ff.scaled_dot_product_attention(**inputs | changes)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dropout_p": 0.1},
+        {"attn_mask": torch.zeros(5, 5)},
+        {"attn_mask": torch.zeros(3, 5, 5)},
+        {"attn_mask": torch.zeros(5, 5, requires_grad=True)},
+        {"value": torch.zeros(2, 3, 5, 4)},
+        {"key": torch.zeros(1, 3, 5, 8), "value": torch.zeros(1, 3, 5, 8)},
+    ],
+    ids=",".join,
+)
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], ids=str)
+def test_the_output_has_torchs_strides(options, order):
+    x = torch.empty_permuted((2, 3, 5, 8), order).normal_()
+    arguments = {"query": x, "key": x, "value": x} | options
+    found, expected = (module.scaled_dot_product_attention(**arguments) for module in (ff, F))
+    assert found.stride() == expected.stride()
+
+
+def test_jagged_nested_tensors():
+    parts = [torch.randn(length, 2, 8) for length in (3, 7)]
+    x = torch.nested.nested_tensor(parts, layout=torch.jagged).transpose(1, 2)
+    out = ff.scaled_dot_product_attention(x, x, x)
+    for found, part in zip(out.unbind(), parts, strict=True):
+        torch.testing.assert_close(
+            found, F.scaled_dot_product_attention(*[part.transpose(0, 1)] * 3)
+        )

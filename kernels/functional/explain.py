@@ -9,22 +9,7 @@ import torch
 
 from fusedformer.kernels.backends.errors import ArgumentError, BackendError
 from fusedformer.kernels.backends.record import Report, report
-from fusedformer.kernels.functional import (
-    attention,
-    cross_entropy,
-    gating,
-    layer_norm,
-    linear,
-    rotary,
-    sdpa,
-    softmax,
-)
-
-_FUNCTIONS = {
-    name: function
-    for module in (attention, cross_entropy, gating, layer_norm, linear, rotary, sdpa, softmax)
-    for name, function in vars(module).items()
-}
+from fusedformer.kernels.functional import public
 
 
 class Explanation(str):
@@ -57,7 +42,7 @@ def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Expla
     `op` is one of this package's functions, its name, or anything that calls them, such as a model.
     The random number generators are left as they were.
     """
-    function = _FUNCTIONS.get(op) if isinstance(op, str) else op
+    function = getattr(public, op, None) if isinstance(op, str) else op
     if not callable(function):
         raise ArgumentError(f"op must be a fusedformer function or its name, not {op!r}")
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import fusedformer as ff
+from fusedformer.kernels.backends.dispatch import use_backend
+from fusedformer.kernels.functional import public
 from fusedformer.testing import plain
 
 # The floor, relative to the size of the true values: 16 roundings in fp32, one in 16 bits.
@@ -79,8 +80,8 @@ def kept_by_dropout(shape: Sequence[int], p: float, device: torch.device) -> Ten
 
     Every op drops the same positions for one seed, so a uniform softmax reveals them.
     """
-    with ff.use_backend("reference"):
-        kept = ff.masked_softmax(torch.zeros(shape, device=device), dropout_p=p) > 0
+    with use_backend("reference"):
+        kept = public.masked_softmax(torch.zeros(shape, device=device), dropout_p=p) > 0
     return kept.double() * (1 / (1 - p) if p < 1 else 0)
 
 
@@ -105,7 +106,7 @@ def compare(
     """Judges `fusedformer.<op>(**arguments)` and its gradients, on the backend in force."""
     seed = int(torch.randint(1 << 30, ()))
     torch.manual_seed(seed)
-    results = differentiate(getattr(ff, op), arguments)
+    results = differentiate(getattr(public, op), arguments)
 
     unfused = dict(arguments)
     if p := unfused.pop("dropout_p", 0):

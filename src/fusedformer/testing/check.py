@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import fusedformer as ff
+from fusedformer.kernels.backends.dispatch import use_backend
+from fusedformer.kernels.backends.errors import BackendError
+from fusedformer.kernels.backends.record import report
+from fusedformer.kernels.functional.explain import explain
+from fusedformer.kernels.functional.softmax import masked_softmax
 from fusedformer.testing.accuracy import compare
 
 Leaf = Callable[..., Tensor]
@@ -137,8 +141,8 @@ def available_backends() -> tuple[dict[str, torch.device], dict[str, str]]:
     found, missing = {}, {}
     gpu = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     for name, device in (("cpu", torch.device("cpu")), ("triton", gpu), ("cuda", gpu)):
-        with ff.use_backend(name):
-            explanation = ff.explain(ff.masked_softmax, torch.zeros(1, device=device))
+        with use_backend(name):
+            explanation = explain(masked_softmax, torch.zeros(1, device=device))
         if explanation.backend == name:
             found[name] = device
         else:
@@ -152,11 +156,11 @@ def run_check(case: str, backend: str, device: torch.device, dtype: torch.dtype)
     torch.manual_seed(0)
     # Whatever goes wrong belongs in the table, and the other checks must still run.
     try:
-        with device, ff.use_backend(backend), ff.report() as found:
+        with device, use_backend(backend), report() as found:
             verdicts = compare(
                 op, arguments(lambda *shape: torch.randn(shape).to(dtype).requires_grad_())
             )
-    except ff.BackendError:
+    except BackendError:
         return "declined"
     except Exception as error:
         return f"FAIL: {type(error).__name__}: {' '.join(str(error).split())[:120]}"
