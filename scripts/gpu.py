@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,13 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 SITE, WHEELS, RESULTS = ROOT / "build/gpu", ROOT / "wheels", ROOT / "results/gpu"
 GPU = torch.cuda.is_available()
+KERNEL_TESTS = [
+    *("gpu", "attention", "attention_cache", "attention_hard_inputs", "dropout"),
+    *("softmax", "layer_norm", "rms_rotary_gating", "cross_entropy"),
+]
+# The mangled names of our CUDA kernels hold their namespace, and Triton's names are not mangled.
+OUR_KERNELS = {"cuda": "kns=2ff", "triton": "regex=^[a-z_]+_kernel$"}
+TESTING_SECONDS = 200
 
 
 class Step(NamedTuple):
@@ -28,64 +36,34 @@ class Step(NamedTuple):
     command: list[str]
 
 
+def python(*arguments: str) -> list[str]:
+    return [sys.executable, "-m", *arguments]
+
+
+def testing() -> list[Step]:
+    """A check for each dtype, since compiling takes most of the time. Tests get the other cores."""
+    check = python("fusedformer", "check")
+    commands = {f"check-{dtype}": [*check, "--dtype", dtype] for dtype in ("bf16", "fp16", "fp32")}
+    for (backend, kernels), tool in product(OUR_KERNELS.items(), ("memcheck", "racecheck")):
+        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+        small = [*check, "--dtype", "bf16", "--backend", backend if GPU else "cpu"]
+        commands[f"{tool}-{backend}"] = [*sanitizer, "--kernel-name", kernels] * GPU + small
+    workers = max(len(os.sched_getaffinity(0)) - len(commands), 1)
+    files = [f"tests/test_{name}.py" for name in KERNEL_TESTS]
+    commands["tests"] = python("pytest", "-v", "-p", "no:cacheprovider", "-n", str(workers), *files)
+    return [Step(name, TESTING_SECONDS, command) for name, command in commands.items()]
+
+
 def stages() -> list[list[Step]]:
-    """The steps of a stage run side by side. Timing has a stage to itself."""
-    python = [sys.executable, "-m"]
-    install = [
-        *python,
-        "pip",
-        "install",
-        "--no-index",
-        "--no-deps",
-        "--upgrade",
-        f"--target={SITE}",
-    ]
-    pytest = [
-        *python,
-        "pytest",
-        "-v",
-        "-p",
-        "no:cacheprovider",
-        "-n",
-        str(max((os.cpu_count() or 1) - 4, 1)),
-    ]
-    kernel_tests = [
-        f"tests/test_{name}.py"
-        for name in ("attention", "attention_hard_inputs", "softmax", "layer_norm", "dropout")
-    ]
-    check = [*python, "fusedformer", "check"]
-    testing = [
-        Step("check", 220, check),
-        Step("tests", 220, [*pytest, "tests/test_gpu.py", *kernel_tests]),
-    ]
-    for tool in ("memcheck", "racecheck"):
-        sanitizer = [
-            "compute-sanitizer",
-            "--tool",
-            tool,
-            "--error-exitcode",
-            "1",
-            "--kernel-name",
-            "kns=2ff",
-        ]
-        small = [*check, "--dtype", "bf16", "--backend", "cuda" if GPU else "cpu"]
-        testing.append(Step(tool, 220, [*sanitizer, *small] if GPU else small))
-    bench = [
-        *python,
-        "fusedformer",
-        "bench",
-        "attention",
-        "softmax",
-        "layer_norm",
-        "--quick",
-        f"--out={RESULTS}",
-    ]
+    """The steps of a stage run side by side. Whatever takes timings has a stage to itself."""
+    install = python("pip", "install", "--no-index", "--no-deps", "--upgrade", f"--target={SITE}")
     wheels = sorted(map(str, WHEELS.glob("*.whl")))
+    bench = python("fusedformer", "bench", "attention", "softmax", "layer_norm", "--quick")
     return [
-        [Step("wheels", 30, [*install, *wheels])] if wheels else [],
-        [Step("build", 120 if GPU else 600, [*install, "--no-build-isolation", str(ROOT)])],
-        testing,
-        [Step("bench", 160, bench)],
+        [Step("wheels", 20, [*install, *wheels])] if wheels else [],
+        [Step("build", 140 if GPU else 600, [*install, "--no-build-isolation", str(ROOT)])],
+        testing(),
+        [Step("bench", 110, [*bench, f"--out={RESULTS}"])],
     ]
 
 
@@ -106,7 +84,7 @@ def environment() -> dict[str, str]:
 
 def run(step: Step) -> bool:
     start, variables = time.monotonic(), environment()
-    if step.name.endswith("check") and step.name != "check":
+    if step.command[0] == "compute-sanitizer":
         # Otherwise torch's memory pool hides where each tensor ends.
         variables["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     with (RESULTS / f"{step.name}.log").open("w") as log:
@@ -140,8 +118,9 @@ def main() -> int:
     heading = torch.cuda.get_device_name() if GPU else "No GPU: rehearsing on the CPU kernels"
     print(f"{heading}. Logs go to {RESULTS}", flush=True)
     (RESULTS / "summary.txt").write_text(f"{heading}\n")
-    with ThreadPoolExecutor() as pool:
-        verdicts = [passed for stage in stages() for passed in pool.map(run, stage)]
+    plan = stages()
+    with ThreadPoolExecutor(max(map(len, plan))) as pool:
+        verdicts = [passed for stage in plan for passed in pool.map(run, stage)]
     return int(not all(verdicts))
 
 

@@ -94,7 +94,7 @@ def multiply_by_descriptors(step=64, adds=False):
         ("sm_90", torch.float16, 16, "b", False, ["wgmma.mma"]),
         ("sm_90", torch.bfloat16, 32, "", False, ["wgmma.mma"]),
         ("sm_90", torch.float16, 64, "a", False, ["wgmma.mma"]),
-        ("sm_90", torch.float16, 64, "", True, ["wgmma.mma", "ldmatrix"]),
+        ("sm_90", torch.float16, 64, "", True, ["wgmma.mma"]),
         ("sm_90", torch.float32, 32, "b", False, ["m64n64k8.f32.tf32"]),
     ],
 )
@@ -105,9 +105,9 @@ def test_products_from_pointers(chip, dtype, step, transposed, negate, wanted):
         a, b, c = factors(dtype, m, n, k)
         a = a.T.contiguous().T if "a" in transposed else a
         b = b.T.contiguous().T if "b" in transposed else b
-        by_pointers[(2,)](
-            a, b, c, a.stride(), b.stride(), m, n, k, step, negate, enable_fp_fusion=False
-        )
+        # Pipelined, Triton 3.6 refills a factor's registers before their wait (its issue 9433).
+        options = {"num_stages": 1 if negate else 3, "enable_fp_fusion": False}
+        by_pointers[(2,)](a, b, c, a.stride(), b.stride(), m, n, k, step, negate, **options)
         assert torch.equal(c, (-a if negate else a).float() @ b.float())
 
     executed = opcodes_of(run, chip)

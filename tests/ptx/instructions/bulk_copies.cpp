@@ -123,7 +123,7 @@ Outcome load(Warp& warp, const Instruction& instruction, Mask lanes) {
       memset(data, copy.fills_nan ? 0xff : 0, kPiece);
       for (int at = 0, step = step_for(copy, piece); at < piece.inside; at += step)
         memcpy(data + at, block.global.read(piece.global + at, step, warp.as(lane)), step);
-      block.shared.deliver(piece.shared, data, index, barrier.phases + 1, warp.as_async_proxy());
+      block.shared.deliver(piece.shared, data, index, barrier.phases + 1, warp.as());
     }
     count_off(barrier, index, 0, copy.pieces.size() * kPiece);
   });

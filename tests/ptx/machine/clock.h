@@ -39,9 +39,7 @@ struct Accessor {
   bool async_proxy = false;
 
   bool knows(Time time) const { return time <= clock.seen[warp_of(time)]; }
-  bool sees_write(Time time) const {
-    return async_proxy ? time <= clock.fenced[warp_of(time)] : knows(time);
-  }
+  bool knows_fenced(Time time) const { return time <= clock.fenced[warp_of(time)]; }
 };
 
 }  // namespace ptx

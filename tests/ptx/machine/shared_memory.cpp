@@ -41,7 +41,8 @@ inline void SharedMemory::check_writers(const Place& place, const Accessor& who)
   // Two writers of a byte have written the same value, so it is enough to see either.
   for (uint32_t rest = place.cell.writers; rest; rest &= rest - 1) {
     const Stamp& written = place.stamps[std::countr_zero(rest)].written;
-    if (who.sees_write(written.time)) bytes &= ~written.bytes;
+    const bool fenced = who.async_proxy && written.needs_proxy_fence;
+    if (fenced ? who.knows_fenced(written.time) : who.knows(written.time)) bytes &= ~written.bytes;
   }
   for (uint32_t rest = bytes ? place.cell.writers : 0; rest; rest &= rest - 1) {
     const Stamp& written = place.stamps[std::countr_zero(rest)].written;
@@ -60,11 +61,12 @@ inline void SharedMemory::check_readers(const Place& place, const Accessor& who)
   }
 }
 
-inline void SharedMemory::stamp(uint32_t& warps, Stamp& latest, uint16_t bytes,
-                                const Accessor& who) {
+inline void SharedMemory::stamp(uint32_t& warps, Stamp& latest, uint16_t bytes, const Accessor& who,
+                                bool needs_proxy_fence) {
   const uint32_t bit = 1u << warp_of(who.now);
-  if (warps & bit && latest.time == who.now) latest.bytes |= bytes;
-  else latest = {who.now, bytes};
+  if (!(warps & bit) || latest.time != who.now) latest = {who.now};
+  latest.bytes |= bytes;
+  latest.needs_proxy_fence |= needs_proxy_fence;
   warps |= bit;
 }
 
@@ -102,7 +104,7 @@ const char* SharedMemory::read(uint32_t address, int size, const Accessor& who) 
 void SharedMemory::write(uint32_t address, int size, const void* data, const Accessor& who) {
   const Place place = find(address, size);
   overwrite(place, size, data, who);
-  stamp(place.cell.writers, place.stamps[warp_of(who.now)].written, place.bytes, who);
+  stamp(place.cell.writers, place.stamps[warp_of(who.now)].written, place.bytes, who, true);
 }
 
 char* SharedMemory::modify(uint32_t address, int size, const Accessor& who) {

@@ -41,6 +41,9 @@ class SharedMemory {
   struct Stamp {
     Time time;
     uint16_t bytes;
+    // Not after cp.async: Triton 3.6 passes such tiles to wgmma with no fence, and hardware
+    // obliges.
+    bool needs_proxy_fence;
   };
   struct Stamps {
     Stamp read, written;
@@ -58,7 +61,8 @@ class SharedMemory {
   static void check_writers(const Place& place, const Accessor& who);
   static void check_readers(const Place& place, const Accessor& who);
   static void overwrite(const Place& place, int size, const void* data, const Accessor& who);
-  static void stamp(uint32_t& warps, Stamp& latest, uint16_t bytes, const Accessor& who);
+  static void stamp(uint32_t& warps, Stamp& latest, uint16_t bytes, const Accessor& who,
+                    bool needs_proxy_fence = false);
 
   int warps_ = 0;
   std::vector<char> data_;
