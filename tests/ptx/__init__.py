@@ -1,4 +1,4 @@
-"""Executes the PTX of the GPU backends on the host. See "The PTX executor" in docs/backends.md."""
+"""Executes the PTX of the GPU backends on the host. See docs/executor.md."""
 
 from ptx.executor import CHIPS, ORDERS, counting, editing, ordered, racing
 
