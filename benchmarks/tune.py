@@ -15,7 +15,7 @@ from fusedformer.benchmarks.race import WRONG
 from fusedformer.benchmarks.timing import Session, Work, interleaved
 from fusedformer.benchmarks.workload import relative_error
 from fusedformer.kernels.backends.triton import tuning
-from fusedformer.kernels.backends.triton.launch import chip_of
+from fusedformer.kernels.backends.triton.launch import chip_of, forget_plans
 from fusedformer.kernels.backends.triton.tuning import Tiling
 from fusedformer.transformer.files import write_bytes
 
@@ -57,7 +57,17 @@ def _workload(kernel: str, bits: int, width: int, kind: str, device: torch.devic
         return forward
     (out,) = forward()
     d_out = torch.randn_like(out)
-    return lambda: torch.autograd.grad(out, inputs, d_out, retain_graph=True)
+
+    def backward() -> tuple[torch.Tensor, ...]:
+        # The queries' kernel runs only in deterministic mode.
+        before = torch.are_deterministic_algorithms_enabled()
+        torch.use_deterministic_algorithms(kernel == "queries")
+        try:
+            return torch.autograd.grad(out, inputs, d_out, retain_graph=True)
+        finally:
+            torch.use_deterministic_algorithms(before)
+
+    return backward
 
 
 def _climb(
@@ -67,6 +77,7 @@ def _climb(
 
     def seconds_with(tiling: Tiling) -> float:
         tilings[key] = list(tiling)
+        forget_plans()
         try:
             right = relative_error(work(), expected) < WRONG  # type: ignore[arg-type]
         except (TritonError, RuntimeError):
@@ -84,6 +95,7 @@ def _climb(
             best = candidate
             waiting = [tiling for tiling in neighbours(best) if tiling not in times]
     tilings[key] = list(best)
+    forget_plans()
 
 
 def tune(session: Session, seconds: float, path: Path) -> Iterator[tuple[str, list[int]]]:

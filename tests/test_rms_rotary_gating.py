@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import fusedformer as ff
 from fusedformer.testing import plain
 
-with_rms = on_backends("reference", "cpu")
-with_elementwise = on_backends("reference", "cpu")
+with_rms = on_backends("reference", "cpu", "triton")
+with_elementwise = on_backends("reference", "cpu", "triton")
 
 
 def angles(*shape, dtype=torch.float32):

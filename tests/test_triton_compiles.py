@@ -2,15 +2,24 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from ahead_of_time import CASES, CHIPS, MAIN_CASES
+from ahead_of_time import CASES, CHIPS
 
-# Every case for sm_90 would take minutes more, so the other chips take those that strain them.
-STRAINING = ["causal 256", "bias 128", "fp32 512", "packed, short", "decoding", "norm", "softmax"]
+EVERY_CASE = bool(os.environ.get("EVERY_CASE"))
+MAIN = ["causal 128", "causal 256", "mask 64", "dropout 64", "bias 128", "deterministic 64"]
+SLOW = ["deterministic 128", "deterministic 256", "fp32 128", "fp32 512"]
+# Every case would take minutes more, so the other chips take those that strain them.
+STRAINING = {
+    "sm_80": ["causal 128", "fp32"],
+    "sm_89": ["causal 256", "bias 128", "fp32 512", "packed, short", "decoding"],
+    "sm_100": ["causal 128", "paged"],
+    "gfx942": ["causal 256", "bias 128", "packed, short", "paged", "norm", "softmax", "loss"],
+}
 
 
 def compile_for(chip, cases):
@@ -24,21 +33,35 @@ def compile_for(chip, cases):
         assert launch["shared"] <= CHIPS[chip][1]
         assert launch["grid"][0] < 2**31
         assert max(launch["grid"][1:], default=1) <= 65535
+        assert not launch.get("miscompiled"), launch
     return launches
 
 
-def test_main_hopper_kernels_use_wgmma_and_do_not_spill():
-    for launch in compile_for("sm_90", MAIN_CASES):
+def assert_tight_loops(launches, tensor_cores):
+    for launch in launches:
+        if "loops" in launch:
+            assert {tensor_cores, "LDGSTS"} <= set(launch["uses"]), launch
+            assert not any(loop["spills"] for loop in launch["loops"]), launch
+
+
+@pytest.mark.parametrize("size", [32, 40, 64, 72, 80, 96])
+def test_head_sizes_load_vectors_and_do_not_spill_on_hopper(size):
+    launches = compile_for("sm_90", [f"dense {size}"])
+    assert_tight_loops(launches, "HGMMA")
+    for launch in launches:
         assert launch["spilled"] == 0, launch
-        assert launch["kernel"] == "summary_kernel" or {"HGMMA", "LDGSTS"} <= set(
-            launch["instructions"]
-        ), launch
+        assert "LDG.E.U16" not in launch.get("uses", []), launch
+    partial, whole = launches[0]["loops"]
+    assert partial["instructions"] <= 1.4 * whole["instructions"]
+
+
+def test_main_hopper_kernels_use_wgmma_and_keep_their_loops_in_registers():
+    assert_tight_loops(compile_for("sm_90", MAIN), "HGMMA")
 
 
 def test_every_other_path_compiles_for_hopper():
-    assert compile_for(
-        "sm_90", [case for case in CASES if case not in MAIN_CASES and "lengths" not in case]
-    )
+    others = [case for case in CASES if case not in MAIN and not re.search("dense|lengths", case)]
+    assert compile_for("sm_90", [case for case in others if EVERY_CASE or case not in SLOW])
 
 
 def test_new_lengths_compile_nothing_new():
@@ -50,14 +73,14 @@ def test_new_lengths_compile_nothing_new():
     assert later <= first
 
 
-@pytest.mark.parametrize("chip", ["sm_80", "sm_86", "gfx942"])
+@pytest.mark.parametrize("chip", STRAINING)
 def test_other_chips_get_a_configuration_that_fits(chip):
-    assert compile_for(chip, list(CASES) if os.environ.get("EVERY_CASE") else STRAINING)
+    assert compile_for(chip, list(CASES) if EVERY_CASE else STRAINING[chip])
 
 
 def test_a_tiling_that_is_too_large_shrinks_until_it_fits(tmp_path, monkeypatch):
     (tmp_path / "table.json").write_text(
-        json.dumps({"sm_86": {"forward 16-bit 128 plain": [128, 128, 128, 8, 3]}})
+        json.dumps({"sm_89": {"forward 16-bit 128 plain": [128, 128, 128, 8, 3]}})
     )
     monkeypatch.setenv("FUSEDFORMER_TILINGS", str(tmp_path / "table.json"))
-    assert compile_for("sm_86", ["decoding"])[0]["stages"] == 2
+    assert compile_for("sm_89", ["decoding"])[0]["stages"] == 2

@@ -53,7 +53,7 @@ def driver():
 
 
 @contextmanager
-def on_device(like=None):
+def on_device():
     machine = executor.settings()
     machine.current_device = machine.device
     try:
@@ -77,7 +77,7 @@ def activate(chip):
             (CUDABackend, "make_cubin", lambda backend, ptx, *_: ptx.encode()),
             (CUDABackend, "hash", lambda backend: hash_of(backend) + "-ptx"),
             (launch, "_INTERPRETED", launch.Chip(chip, facts.multiprocessors)),
-            (launch, "_on_device", on_device),
+            (launch, "device_index", lambda like: facts.capability),
             (BACKENDS["triton"], "declines", lambda call: None),
         ]:
             stack.enter_context(mock.patch.object(target, name, value))

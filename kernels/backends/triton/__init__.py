@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 
-from fusedformer.kernels.backends.calls import AttentionCall, ForwardCall
+from fusedformer.kernels.backends.calls import ForwardCall
 
 _INSTALLED = find_spec("triton") is not None
 _MODULES = {
@@ -15,6 +15,10 @@ _MODULES = {
     "softmax_backward": "softmax",
     "layer_norm_forward": "layer_norm",
     "layer_norm_backward": "layer_norm",
+    "rotary": "rotary",
+    "activation_forward": "activation",
+    "activation_backward": "activation",
+    "cross_entropy": "cross_entropy",
 }
 
 
@@ -29,12 +33,6 @@ class TritonBackend:
     def declines(self, call: ForwardCall) -> str | None:
         if not _INSTALLED:
             return "Triton is not installed"
-        if getattr(call, "rms", False):
-            return "it has no RMS norm"
-        if isinstance(call, AttentionCall) and not (
-            call.alibi_slopes is call.key_lengths is call.block_table is None
-        ):
-            return "its attention has no ALiBi and no cache"
         main = call[0]
         if main.is_cuda:
             return None

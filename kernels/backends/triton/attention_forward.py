@@ -1,118 +1,176 @@
 """Attention's forward pass: an online softmax over tiles of keys."""
 
-import torch
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels.backends.calls import AttentionCall
-from fusedformer.kernels.backends.triton import launch as device
 from fusedformer.kernels.backends.triton.arithmetic import (
-    HIDDEN,
-    dot,
+    NEG_INF,
+    exp,
     inverse_or_zero,
-    narrow,
+    load,
     shift_for,
 )
 from fusedformer.kernels.backends.triton.attention_setup import (
-    UNSPECIALISED,
+    Inputs,
+    Lengths,
+    Traits,
     inputs_of,
-    layout_of,
     lengths_of,
+    tf32_allowed,
+    traits_of,
 )
-from fusedformer.kernels.backends.triton.launch import ceil_div, launch, power_of_two_above
-from fusedformer.kernels.backends.triton.mask_summary import summarise
-from fusedformer.kernels.backends.triton.philox import keep_mask
+from fusedformer.kernels.backends.triton.launch import (
+    Operand,
+    Plan,
+    ceil_div,
+    next_power_of_two,
+    planned,
+)
+from fusedformer.kernels.backends.triton.mask_summary import with_summaries
+from fusedformer.kernels.backends.triton.philox import keep_mask, load_seed
 from fusedformer.kernels.backends.triton.scores import (
-    exp_units,
-    from_units,
+    Factor,
+    add_weighted,
+    band_by_query,
+    cells_by_query,
+    exponent_unit,
+    load_factor,
+    load_slopes,
+    logit_unit,
     make_logits,
     row_products,
-    to_units,
 )
 from fusedformer.kernels.backends.triton.tensors import (
-    Inputs,
     Rows,
     View,
     load_block,
+    rows_at,
+    scale_block,
     store_block,
     view_of,
+    zero_block,
 )
 from fusedformer.kernels.backends.triton.tiles import (
-    Layout,
+    QueryTile,
     Sequence,
     TileRange,
+    end_of_tiles,
     existing,
     key_rows,
     key_tiles,
     next_runs,
-    query_rows,
+    query_tile,
+    row_count,
     row_ids,
     sequence_at,
     tile_rows,
 )
-from fusedformer.kernels.backends.triton.tuning import Tiling, run_fitting, tiling_for
+from fusedformer.kernels.backends.triton.tuning import Tiling, plan_fitting, precision_for
 
-# With too few programs to fill the chip, keys are split into parts of at least this many tiles.
-_TILES_PER_PART = 4
-_MOST_PARTS = 64
+# With too few programs to fill the chip, keys are cut into splits of at least this many tiles.
+_TILES_PER_SPLIT = 4
+_MOST_SPLITS = tl.constexpr(64)
+# A split leaves a row's weighted values, its maximum and its sum, padded to keep rows aligned.
+_SPLIT_EXTRA = tl.constexpr(4)
+
+
+class Softmax(NamedTuple):
+    """For each row, over the keys so far: the largest logit, and sums relative to it."""
+
+    row_max: Any
+    total: Any
+    weighted: Any  # the values
 
 
 @triton.jit
 def _attend(
-    running: tl.tuple,
+    softmax: Softmax,
     begin: tl.tensor,
     end: tl.tensor,
-    tile_state: tl.tuple,
+    q: Factor,
+    tile: QueryTile,
+    chunk: tl.tensor,
     inputs: Inputs,
     sequence: Sequence,
-    layout: Layout,
+    traits: Traits,
     MASKED: tl.constexpr,
-) -> tl.tuple:
-    """Takes key tiles [begin, end) into the running maximum, sum and weighted values."""
-    row_max, total, values = running
-    q, q_rows, kv_head, head, query, chunk = tile_state
-    for tile in range(begin, end):
-        key = tile * layout.TILE_KEYS + tl.arange(0, layout.TILE_KEYS)
+) -> Softmax:
+    """Takes in key tiles [begin, end)."""
+    row_max, total, values = softmax
+    unit = exponent_unit(inputs, traits)
+    slopes = load_slopes(inputs, sequence, tile.head[:, None], traits)
+    seed = load_seed(inputs.dropout)
+    for index in range(begin, end):
+        first = index * traits.TILE_KEYS
+        key = first + tl.arange(0, traits.TILE_KEYS)
         exists = existing(key, sequence.keys, MASKED)
-        k_rows = key_rows(inputs.k, sequence, kv_head, key, exists)
-        k = load_block(k_rows, chunk, layout.DIM, layout.DIM_BLOCK, layout.CHUNKS)
-        logits, _ = make_logits(
-            row_products(q, k, q_rows, k_rows, layout.DIM, layout), inputs, sequence,
-            head[:, None], query[:, None], q_rows.valid[:, None], key[None, :], layout, MASKED,
-        )  # fmt: skip
+        if MASKED and traits.TWO_SIDED:
+            # A cache may have given away the slots that its window has left behind.
+            exists &= key >= sequence.lower
+        k_rows = key_rows(inputs.k, inputs, sequence, tile.kv_head, first, exists, traits)
+        products = row_products(q, load_factor(k_rows, chunk, traits.qk), traits.qk, traits)
+        cells = cells_by_query(tile, first, traits)
+        in_band = band_by_query(cells, sequence, traits) if MASKED else None
+        logits, _ = make_logits(products, inputs, sequence, cells, slopes, in_band, traits)
+
         new_max = tl.maximum(row_max, tl.max(logits, 1))
         shift = shift_for(new_max)
-        weights = exp_units(logits - shift[:, None], inputs)
-        factor = exp_units(row_max - shift, inputs)
-        row_max, total = new_max, tl.fma(total, factor, tl.sum(weights, 1))
-        if inputs.seed is not None:
-            ids, first = row_ids(sequence, head, query, layout), tile * layout.TILE_KEYS
-            kept = keep_mask(inputs.seed, inputs.drop_threshold, ids, first, layout.TILE_KEYS)
+        weights = tl.exp2((logits - shift[:, None]) * unit)
+        rescale = tl.exp2((row_max - shift) * unit)
+        row_max, total = new_max, tl.fma(total, rescale, tl.sum(weights, 1))
+        if inputs.dropout is not None:
+            ids = row_ids(sequence, tile.head, tile.query, traits)
+            kept = keep_mask(inputs.dropout, seed, ids, first, traits.TILE_KEYS)
             weights = tl.where(kept, weights, 0.0)
-        v_rows = key_rows(inputs.v, sequence, kv_head, key, exists)
-        v = load_block(v_rows, chunk, layout.VALUE_DIM, layout.VALUE_BLOCK, layout.CHUNKS)
-        values = dot(narrow(weights, v.dtype), v, values * factor[:, None], layout.PRECISION)
-    return row_max, total, values
+        v_rows = key_rows(inputs.v, inputs, sequence, tile.kv_head, first, exists, traits)
+        v = load_block(v_rows, chunk, traits.v)
+        values = add_weighted(scale_block(values, rescale[:, None]), weights, v, traits)
+    return Softmax(row_max, total, values)
 
 
 @triton.jit
-def _merge(
-    running: tl.tuple, row_max: tl.tensor, total: tl.tensor, values: tl.tensor, inputs: Inputs
-) -> tl.tuple:
-    joint = tl.maximum(running[0], row_max)
-    old = exp_units(running[0] - shift_for(joint), inputs)
-    new = exp_units(row_max - shift_for(joint), inputs)
-    return joint, running[1] * old + total * new, running[2] * old[:, None] + values * new[:, None]
+def _finish(
+    softmax: Softmax,
+    head: tl.tensor,
+    ids: tl.tensor,
+    out: Rows,
+    chunk: tl.tensor,
+    stats: tl.tensor,
+    inputs: Inputs,
+    lengths: Lengths,
+    traits: Traits,
+    WITH_LSE: tl.constexpr,
+) -> None:
+    """Stores the output, and statistics: the shift, and log2 of the largest weight."""
+    top, total = softmax.row_max * logit_unit(inputs, traits), softmax.total
+    if inputs.sinks is None:
+        top_weight = inverse_or_zero(total)
+    else:
+        sinks = load(inputs.sinks + head, out.valid)
+        own_top, top = top, tl.maximum(top, sinks)
+        rescale = exp(own_top - shift_for(top))
+        total = total * rescale + exp(sinks - shift_for(top))
+        top_weight = rescale * inverse_or_zero(total)
+    factor = top_weight if inputs.dropout is None else top_weight * inputs.dropout.gain
+    store_block(out, chunk, scale_block(softmax.weighted, factor[:, None]), traits.v)
+    if stats is not None and chunk == 0:
+        plane = row_count(inputs, lengths, traits)
+        tl.store(stats + ids, shift_for(softmax.row_max), out.valid)
+        tl.store(stats + plane + ids, tl.log2(top_weight), out.valid)
+        if WITH_LSE:
+            tl.store(stats + 2 * plane + ids, shift_for(top) + tl.log(total), out.valid)
 
 
 @triton.jit
-def _partial_rows(partials: tl.tensor, slots: tl.tensor, valid: tl.tensor, layout: Layout) -> Rows:
-    """A slot holds a row's weighted values, then its maximum and its sum."""
-    return Rows(partials + slots * (layout.VALUE_DIM + 4), valid, 1)
+def _split_rows(partials: tl.tensor, slots: tl.tensor, valid: tl.tensor, traits: Traits) -> Rows:
+    return Rows(partials, slots * (traits.v.SIZE + _SPLIT_EXTRA), valid, 1)
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALISED, "parts"])
+@triton.jit(do_not_specialize=[*Lengths._fields, "tile_programs"])
 def forward_kernel(
     inputs: Inputs,
     sequences: tl.tensor,
@@ -120,120 +178,145 @@ def forward_kernel(
     keys: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
-    all_rows: tl.tensor,
-    states: tl.tensor,
-    states_batch: tl.tensor,
-    states_head: tl.tensor,
-    states_row: tl.tensor,
+    pages: tl.tensor,
     tile_programs: tl.tensor,
     out: View,
     stats: tl.tensor,
     partials: tl.tensor,
-    parts: tl.tensor,
-    layout: Layout,
+    traits: Traits,
     HEAD_BLOCKS: tl.constexpr,
     WITH_LSE: tl.constexpr,
-    MERGE: tl.constexpr,
 ) -> None:
-    """With `partials`, a first launch fills them part by part and a second, with MERGE, ends."""
+    """With `partials`, a program takes one split of the keys, and `combine_kernel` finishes."""
+    lengths = Lengths(sequences, queries, keys, left, right, pages)
     problem = tl.program_id(0) // tile_programs
-    head_block, part = problem % HEAD_BLOCKS, tl.program_id(1)
-    chunk = tl.program_id(2) if layout.CHUNKS > 1 else 0
-    sequence = sequence_at(
-        problem // HEAD_BLOCKS, sequences, inputs, queries, keys, left, right, layout
-    )
+    head_block, split, splits = problem % HEAD_BLOCKS, tl.program_id(1), tl.num_programs(1)
+    chunk = tl.program_id(2) if traits.v.CHUNKS > 1 else 0
+    sequence = sequence_at(problem // HEAD_BLOCKS, inputs, lengths, traits)
     # The last tiles see the most keys under causality, so they start first.
-    tile = tile_programs - 1 - tl.program_id(0) % tile_programs
-    while tile * layout.TILE_QUERIES < sequence.queries:
-        kv_head, head, query, valid = tile_rows(head_block, tile, sequence.queries, layout)
-        ids = row_ids(sequence, head, query, layout)
-        running = (
-            tl.full((layout.TILE_ROWS,), HIDDEN, tl.float32),
-            tl.zeros((layout.TILE_ROWS,), tl.float32),
-            tl.zeros((layout.TILE_ROWS, layout.VALUE_BLOCK), tl.float32),
+    first = tile_programs - 1 - tl.program_id(0) % tile_programs
+    last = end_of_tiles(first, sequence.queries, traits.TILE_QUERIES, inputs.PACKED)
+    for index in range(first, last, tile_programs if inputs.PACKED else 1):
+        tile = query_tile(head_block, index, sequence.queries, traits)
+        q = load_factor(tile_rows(inputs.q, sequence, tile), chunk, traits.qk)
+        tiles = key_tiles(sequence, index, traits)
+        if partials is not None:
+            share = tl.cdiv(tl.maximum(tiles.end - tiles.begin, 0), splits)
+            begin = tiles.begin + split * share
+            end = tl.minimum(begin + share, tiles.end)
+            tiles = TileRange(begin, tiles.whole_begin, tiles.whole_end, end)
+        softmax = Softmax(
+            row_max=tl.full((traits.TILE_ROWS,), NEG_INF, tl.float32),
+            total=tl.zeros((traits.TILE_ROWS,), tl.float32),
+            weighted=zero_block(traits.TILE_ROWS, traits.v),
         )
-        if MERGE:
-            for index in range(parts):
-                rows = _partial_rows(partials, ids * parts + index, valid, layout)
-                running = _merge(
-                    running,
-                    tl.load(rows.starts + layout.VALUE_DIM, valid, 0),
-                    tl.load(rows.starts + layout.VALUE_DIM + 1, valid, 0),
-                    load_block(rows, chunk, layout.VALUE_DIM, layout.VALUE_BLOCK, layout.CHUNKS),
-                    inputs,
-                )
-        else:
-            q_rows = query_rows(inputs.q, sequence, head, query, valid)
-            q = load_block(q_rows, chunk, layout.DIM, layout.DIM_BLOCK, layout.CHUNKS)
-            tiles = key_tiles(sequence, tile, layout)
-            if partials is not None:
-                share = tl.cdiv(tl.maximum(tiles.end - tiles.begin, 0), parts)
-                begin = tiles.begin + part * share
-                end = tl.minimum(begin + share, tiles.end)
-                tiles = TileRange(begin, tiles.whole_begin, tiles.whole_end, end)
-            first_state = (
-                sequence.batch * states_batch + head_block * states_head + tile * states_row
+        stop = tiles.begin
+        while stop < tiles.end:
+            start, middle, stop = next_runs(stop, tiles, inputs, sequence, head_block, index, True)
+            softmax = _attend(
+                softmax, start, middle, q, tile, chunk, inputs, sequence, traits, MASKED=True
             )
-            state = (q, q_rows, kv_head, head, query, chunk)
-            stop = tiles.begin
-            while stop < tiles.end:
-                start, middle, stop = next_runs(stop, tiles, inputs, states, first_state, 1)
-                running = _attend(running, start, middle, state, inputs, sequence, layout, True)
-                running = _attend(running, middle, stop, state, inputs, sequence, layout, False)
-
-        if partials is not None and not MERGE:
-            rows = _partial_rows(partials, ids * parts + part, valid, layout)
-            store_block(rows, chunk, running[2], layout.VALUE_DIM)
-            tl.store(rows.starts + layout.VALUE_DIM, running[0], valid)
-            tl.store(rows.starts + layout.VALUE_DIM + 1, running[1], valid)
-        else:
-            if inputs.sinks is not None:
-                sinks = to_units(tl.load(inputs.sinks + head, valid, 0), inputs)
-                running = _merge(running, sinks, 1.0, 0.0, inputs)
-            shift, inverse_sum = shift_for(running[0]), inverse_or_zero(running[1])
-            values = running[2] * (inverse_sum * inputs.keep_gain)[:, None]
-            store_block(
-                query_rows(out, sequence, head, query, valid), chunk, values, layout.VALUE_DIM
+            softmax = _attend(
+                softmax, middle, stop, q, tile, chunk, inputs, sequence, traits, MASKED=False
             )
-            tl.store(stats + ids, shift, valid)
-            tl.store(stats + all_rows + ids, inverse_sum, valid)
-            if WITH_LSE:
-                lse = from_units(shift, inputs) + tl.log(running[1])
-                tl.store(stats + all_rows + all_rows + ids, lse, valid)
-        if inputs.query_offsets is None:
-            tile = sequence.queries
+
+        ids = row_ids(sequence, tile.head, tile.query, traits)
+        if partials is None:
+            rows = tile_rows(out, sequence, tile)
+            _finish(softmax, tile.head, ids, rows, chunk, stats, inputs, lengths, traits, WITH_LSE)
         else:
-            # The longest length is only a hint, so a program goes on to any tiles past it.
-            tile += tile_programs
+            rows = _split_rows(partials, ids * splits + split, tile.valid, traits)
+            store_block(rows, chunk, softmax.weighted, traits.v)
+            if chunk == 0:
+                tl.store(partials + rows.offsets + traits.v.SIZE, softmax.row_max, tile.valid)
+                tl.store(partials + rows.offsets + traits.v.SIZE + 1, softmax.total, tile.valid)
 
 
-def attention_forward(call: AttentionCall, out: Tensor, stats: Tensor) -> None:
+@triton.jit(do_not_specialize=[*Lengths._fields, "splits"])
+def combine_kernel(
+    inputs: Inputs,
+    sequences: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    pages: tl.tensor,
+    splits: tl.tensor,
+    out: View,
+    stats: tl.tensor,
+    partials: tl.tensor,
+    traits: Traits,
+    WITH_LSE: tl.constexpr,
+) -> None:
+    """A program reads all the splits of one row at once."""
+    lengths = Lengths(sequences, queries, keys, left, right, pages)
+    ids, split = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, _MOST_SPLITS)
+    chunk = tl.program_id(1) if traits.v.CHUNKS > 1 else 0
+    rows = _split_rows(partials, tl.program_id(0) * splits + split, split < splits, traits)
+    maxima = tl.load(partials + rows.offsets + traits.v.SIZE, rows.valid, NEG_INF)
+    totals = load(partials + rows.offsets + traits.v.SIZE + 1, rows.valid)
+    row_max = tl.max(maxima, 0, keep_dims=True)
+    rescale = tl.exp2((maxima - shift_for(row_max)) * exponent_unit(inputs, traits))
+    values = scale_block(load_block(rows, chunk, traits.v), rescale[:, None])
+    softmax = Softmax(
+        row_max=row_max,
+        total=tl.sum(totals * rescale, 0, keep_dims=True),
+        weighted=[tl.sum(part, 0, keep_dims=True) for part in values],
+    )
+    batch, head = ids // queries // traits.HEADS, ids // queries % traits.HEADS
+    out_rows = rows_at(out, batch, head, ids % queries, ids >= 0)
+    _finish(softmax, head, ids, out_rows, chunk, stats, inputs, lengths, traits, WITH_LSE)
+
+
+@planned
+def _plan_forward(
+    plan: Plan, call: AttentionCall, out: Operand, stats: Operand | None, tf32: bool
+) -> None:
     inputs, lengths = inputs_of(call), lengths_of(call)
+    precision = precision_for(plan, call, tf32)
     kv_heads = call.k.shape[1]
     group = call.q.shape[1] // kv_heads
-    queries = power_of_two_above(call.max_queries)
+    queries, rows = next_power_of_two(call.max_queries), out.rows
 
-    def run(tiling: Tiling) -> None:
+    def with_tiling(tiling: Tiling) -> None:
         # The query heads of one KV head share a tile if there are few queries.
         tile_queries = tiling.rows if group == 1 else min(tiling.rows, queries)
-        layout = layout_of(call, tiling, tile_queries)
+        traits = traits_of(call, precision, tiling, tile_queries)
         head_blocks = kv_heads * ceil_div(group, tiling.rows // tile_queries)
         tile_programs = max(ceil_div(call.max_queries, tile_queries), 1)
-        programs = lengths[0] * head_blocks * tile_programs
-        wanted = 2 * device.chip_of(out.device).multiprocessors // programs
-        parts = max(min(wanted, call.max_keys // (tiling.keys * _TILES_PER_PART), _MOST_PARTS), 1)
+        programs, chunks = lengths.sequences * head_blocks * tile_programs, traits.v.CHUNKS.value
+        splits = min(
+            2 * plan.chip.multiprocessors // programs,
+            call.max_keys // (tiling.keys * _TILES_PER_SPLIT),
+            _MOST_SPLITS.value,
+        )
+        # A hint that is too low leaves more rows than the programs suggest.
+        splits = max(splits, 1) if rows <= programs * tiling.rows else 1
         partials = None
-        if parts > 1:
-            partials = out.new_empty((lengths[-1], parts, out.shape[-1] + 4), dtype=torch.float32)
-        arguments = (
-            inputs, *lengths, *summarise(call, inputs, layout, head_blocks), tile_programs,
-            view_of(out, call.query_offsets is not None), stats, partials, parts, layout,
-            head_blocks, call.with_lse,
-        )  # fmt: skip
-        options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
-        chunks = layout.CHUNKS.value
-        launch(forward_kernel, (programs, parts, chunks), out, *arguments, False, **options)
-        if parts > 1:
-            launch(forward_kernel, (programs, 1, chunks), out, *arguments, True, **options)
+        if splits > 1:
+            partials = plan.scratch(rows, splits, out.shape[-1] + _SPLIT_EXTRA.value)
+        shared = lengths._asdict() | {
+            "out": view_of(out, call.query_offsets is not None),
+            "stats": stats,
+            "partials": partials,
+            "traits": traits,
+            "WITH_LSE": call.with_lse,
+        }
+        plan.launch(
+            forward_kernel,
+            (programs, splits, chunks),
+            warps=tiling.warps,
+            stages=tiling.stages,
+            inputs=with_summaries(plan, inputs, lengths, traits, head_blocks),
+            tile_programs=tile_programs,
+            HEAD_BLOCKS=head_blocks,
+            **shared,
+        )
+        if splits > 1:
+            plan.launch(combine_kernel, (rows, chunks), inputs=inputs, splits=splits, **shared)
 
-    run_fitting(run, tiling_for("forward", call, group * queries), "forward", call)
+    plan_fitting(plan, with_tiling, "forward", call, precision, rows=group * queries)
+
+
+def attention_forward(call: AttentionCall, out: Tensor, stats: Tensor | None) -> None:
+    _plan_forward(call, out, stats, tf32_allowed(call))

@@ -1,64 +1,92 @@
-"""The backward kernel that owns a tile of queries. It also leaves each row's delta."""
+"""The backward kernel that owns a tile of queries. It needs no atomics, and so repeats bitwise."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from fusedformer.kernels.backends.triton.arithmetic import dot, narrow
-from fusedformer.kernels.backends.triton.attention_setup import UNSPECIALISED
-from fusedformer.kernels.backends.triton.gradients import Gradients, finish_delta, load_stats
-from fusedformer.kernels.backends.triton.philox import keep_mask
-from fusedformer.kernels.backends.triton.scores import exp_units, make_logits, row_products
-from fusedformer.kernels.backends.triton.tensors import Inputs, load_block, store_block
+from fusedformer.kernels.backends.triton.attention_setup import Inputs, Lengths, Traits
+from fusedformer.kernels.backends.triton.gradients import (
+    Gradients,
+    load_row_terms,
+    logit_gradients,
+    probabilities_of,
+    spread,
+)
+from fusedformer.kernels.backends.triton.philox import keep_mask, load_seed
+from fusedformer.kernels.backends.triton.scores import (
+    add_weighted,
+    band_by_query,
+    cells_by_query,
+    load_factor,
+    load_slopes,
+    make_logits,
+    row_products,
+)
+from fusedformer.kernels.backends.triton.tensors import scale_block, store_block, zero_block
 from fusedformer.kernels.backends.triton.tiles import (
-    Layout,
     Sequence,
+    end_of_tiles,
     existing,
     key_rows,
     key_tiles,
     next_runs,
-    query_rows,
+    query_tile,
+    row_count,
     row_ids,
     sequence_at,
+    tile_rows,
 )
+
+
+class Queries(NamedTuple):
+    """What a program holds throughout."""
+
+    tile: Any
+    q: Any
+    d_out: Any
+    terms: Any
+    chunk: Any
 
 
 @triton.jit
 def _accumulate(
-    d_q: tl.tensor,
+    d_q: tl.tuple,
     begin: tl.tensor,
     end: tl.tensor,
-    tile_state: tl.tuple,
+    own: Queries,
     inputs: Inputs,
+    gradients: Gradients,
     sequence: Sequence,
-    layout: Layout,
+    traits: Traits,
     MASKED: tl.constexpr,
-) -> tl.tensor:
-    """Adds the share of key tiles [begin, end), short of each row's factor."""
-    q, q_rows, d_out, d_out_rows, shift, delta, head, query, chunk = tile_state
-    for tile in range(begin, end):
-        key = tile * layout.TILE_KEYS + tl.arange(0, layout.TILE_KEYS)
-        exists = existing(key, sequence.keys, MASKED)
-        k_rows = key_rows(inputs.k, sequence, head // layout.GROUP, key, exists)
-        v_rows = key_rows(inputs.v, sequence, head // layout.GROUP, key, exists)
-        k = load_block(k_rows, chunk, layout.DIM, layout.DIM_BLOCK, layout.CHUNKS)
-        v = load_block(v_rows, chunk, layout.VALUE_DIM, layout.VALUE_BLOCK, layout.CHUNKS)
-        logits, slopes = make_logits(
-            row_products(q, k, q_rows, k_rows, layout.DIM, layout), inputs, sequence,
-            head, query[:, None], q_rows.valid[:, None], key[None, :], layout, MASKED,
-        )  # fmt: skip
-        d_weights = row_products(d_out, v, d_out_rows, v_rows, layout.VALUE_DIM, layout)
-        if inputs.seed is not None:
-            ids, first = row_ids(sequence, head, query, layout), tile * layout.TILE_KEYS
-            kept = keep_mask(inputs.seed, inputs.drop_threshold, ids, first, layout.TILE_KEYS)
-            d_weights = tl.where(kept, d_weights * inputs.keep_gain, 0.0)
-        d_scores = (
-            exp_units(logits - shift[:, None], inputs) * (d_weights - delta[:, None]) * slopes
-        )
-        d_q = dot(narrow(d_scores, k.dtype), k, d_q, layout.PRECISION)
+) -> tl.tuple:
+    """Adds the share of key tiles [begin, end)."""
+    tile = own.tile
+    slopes = load_slopes(inputs, sequence, tile.head[:, None], traits)
+    seed = load_seed(inputs.dropout)
+    for index in range(begin, end):
+        first = index * traits.TILE_KEYS
+        exists = existing(first + tl.arange(0, traits.TILE_KEYS), sequence.keys, MASKED)
+        k_rows = key_rows(inputs.k, inputs, sequence, tile.kv_head, first, exists, traits)
+        v_rows = key_rows(inputs.v, inputs, sequence, tile.kv_head, first, exists, traits)
+        k, v = load_factor(k_rows, own.chunk, traits.qk), load_factor(v_rows, own.chunk, traits.v)
+        products = row_products(own.q, k, traits.qk, traits)
+        d_weights = row_products(own.d_out, v, traits.v, traits)
+        cells = cells_by_query(tile, first, traits)
+        in_band = band_by_query(cells, sequence, traits) if MASKED else None
+        logits, derivative = make_logits(products, inputs, sequence, cells, slopes, in_band, traits)
+        if inputs.dropout is not None:
+            ids = row_ids(sequence, tile.head, tile.query, traits)
+            kept = keep_mask(inputs.dropout, seed, ids, first, traits.TILE_KEYS)
+            d_weights = tl.where(kept, d_weights * inputs.dropout.gain, 0.0)
+        probabilities = probabilities_of(logits, own.terms, inputs, traits)
+        d_logits = logit_gradients(probabilities, d_weights, own.terms, inputs, gradients)
+        d_q = add_weighted(d_q, d_logits * derivative, k.block, traits)
     return d_q
 
 
-@triton.jit(do_not_specialize=UNSPECIALISED)
+@triton.jit(do_not_specialize=[*Lengths._fields, "tile_programs"])
 def queries_kernel(
     inputs: Inputs,
     sequences: tl.tensor,
@@ -66,50 +94,35 @@ def queries_kernel(
     keys: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
-    all_rows: tl.tensor,
-    states: tl.tensor,
-    states_batch: tl.tensor,
-    states_head: tl.tensor,
-    states_row: tl.tensor,
+    pages: tl.tensor,
     tile_programs: tl.tensor,
     gradients: Gradients,
-    layout: Layout,
+    traits: Traits,
 ) -> None:
+    lengths = Lengths(sequences, queries, keys, left, right, pages)
     problem = tl.program_id(0) // tile_programs
-    head = problem % layout.HEADS
-    chunk = tl.program_id(1) if layout.CHUNKS > 1 else 0
-    sequence = sequence_at(
-        problem // layout.HEADS, sequences, inputs, queries, keys, left, right, layout
-    )
-    tile = tile_programs - 1 - tl.program_id(0) % tile_programs
-    while tile * layout.TILE_ROWS < sequence.queries:
-        query = tile * layout.TILE_ROWS + tl.arange(0, layout.TILE_ROWS)
-        valid, ids = query < sequence.queries, row_ids(sequence, head, query, layout)
-        q_rows = query_rows(inputs.q, sequence, head, query, valid)
-        out_rows = query_rows(gradients.out, sequence, head, query, valid)
-        d_out_rows = query_rows(gradients.d_out, sequence, head, query, valid)
-        q = load_block(q_rows, chunk, layout.DIM, layout.DIM_BLOCK, layout.CHUNKS)
-        out = load_block(out_rows, chunk, layout.VALUE_DIM, layout.VALUE_BLOCK, layout.CHUNKS)
-        d_out = load_block(d_out_rows, chunk, layout.VALUE_DIM, layout.VALUE_BLOCK, layout.CHUNKS)
-        # d_out . out is computed as d_out . v will be. Where one key has all the weight the two
-        # then cancel exactly, instead of leaving a rounding error for huge keys to scale.
-        products = row_products(d_out, out, d_out_rows, out_rows, layout.VALUE_DIM, layout)
-        diagonal = tl.sum(tl.where(query[:, None] == query[None, :], products, 0.0), 1)
-        delta = finish_delta(diagonal, gradients, ids, valid)
-        shift, inverse_sum = load_stats(gradients, ids, valid, all_rows)
-
-        d_q = tl.zeros((layout.TILE_ROWS, layout.DIM_BLOCK), tl.float32)
-        state = (q, q_rows, d_out, d_out_rows, shift, delta, head, query, chunk)
-        first_state = sequence.batch * states_batch + head * states_head + tile * states_row
-        tiles = key_tiles(sequence, tile, layout)
+    head = problem % traits.HEADS
+    chunk = tl.program_id(1) if traits.v.CHUNKS > 1 else 0
+    sequence = sequence_at(problem // traits.HEADS, inputs, lengths, traits)
+    first = tile_programs - 1 - tl.program_id(0) % tile_programs
+    last = end_of_tiles(first, sequence.queries, traits.TILE_ROWS, inputs.PACKED)
+    for index in range(first, last, tile_programs if inputs.PACKED else 1):
+        tile = query_tile(head, index, sequence.queries, traits)
+        first_id, plane = row_ids(sequence, head, 0, traits), row_count(inputs, lengths, traits)
+        terms = load_row_terms(gradients, first_id, tile.query, tile.valid, plane)
+        own = Queries(
+            tile=tile,
+            q=load_factor(tile_rows(inputs.q, sequence, tile), chunk, traits.qk),
+            d_out=load_factor(tile_rows(gradients.d_out, sequence, tile), chunk, traits.v),
+            terms=spread(terms, 1),
+            chunk=chunk,
+        )
+        d_q = zero_block(traits.TILE_ROWS, traits.qk)
+        tiles = key_tiles(sequence, index, traits)
         stop = tiles.begin
         while stop < tiles.end:
-            start, middle, stop = next_runs(stop, tiles, inputs, states, first_state, 1)
-            d_q = _accumulate(d_q, start, middle, state, inputs, sequence, layout, True)
-            d_q = _accumulate(d_q, middle, stop, state, inputs, sequence, layout, False)
-        d_q *= (inverse_sum * inputs.scale)[:, None]
-        store_block(query_rows(gradients.d_q, sequence, head, query, valid), chunk, d_q, layout.DIM)
-        if inputs.query_offsets is None:
-            tile = sequence.queries
-        else:
-            tile += tile_programs
+            start, middle, stop = next_runs(stop, tiles, inputs, sequence, head, index, True)
+            d_q = _accumulate(d_q, start, middle, own, inputs, gradients, sequence, traits, True)
+            d_q = _accumulate(d_q, middle, stop, own, inputs, gradients, sequence, traits, False)
+        d_q_rows = tile_rows(gradients.d_q, sequence, tile)
+        store_block(d_q_rows, chunk, scale_block(d_q, inputs.scale), traits.qk)

@@ -10,13 +10,16 @@ from typing import NamedTuple
 from triton.runtime.errors import OutOfResources
 
 from fusedformer.kernels.backends.calls import AttentionCall
-from fusedformer.kernels.backends.triton import launch, philox
-from fusedformer.kernels.backends.triton.launch import power_of_two_above
+from fusedformer.kernels.backends.triton import interpreting, philox
+from fusedformer.kernels.backends.triton.launch import Plan, next_power_of_two
 
 SHIPPED_TABLE = Path(__file__).with_name("tilings.json")
 TABLE_VARIABLE = "FUSEDFORMER_TILINGS"
 # The smallest side of a tensor-core product.
 _SMALLEST = 16
+# Here bf16 tensor cores are about 15 times as fast as fp32 arithmetic, or more, so six products of
+# bf16 terms beat one of fp32. On workstation and consumer chips the ratio is 2 to 4.
+_FAST_TENSOR_CORES = ("sm_80", "sm_90", "sm_100", "sm_103")
 
 
 class Tiling(NamedTuple):
@@ -29,7 +32,7 @@ class Tiling(NamedTuple):
 
 @cache
 def table() -> dict[str, dict[str, list[int]]]:
-    """Tilings by chip and then by `table_key`. The chip "any" has every key."""
+    """Tilings by chip and then by `format_key`. The chip "any" has every key."""
     merged = json.loads(SHIPPED_TABLE.read_bytes())
     if path := os.environ.get(TABLE_VARIABLE):
         for chip, tilings in json.loads(Path(path).read_bytes()).items():
@@ -37,27 +40,38 @@ def table() -> dict[str, dict[str, list[int]]]:
     return merged
 
 
-@cache
 def format_key(kernel: str, bits: int, width: int, kind: str) -> str:
     return f"{kernel} {bits}-bit {width} {kind}"
 
 
-def table_key(kernel: str, call: AttentionCall) -> str:
-    """A mask, bias, softcap or dropout takes registers and shared memory, and so other tiles."""
-    width = min(max(power_of_two_above(max(call.q.shape[-1], call.v.shape[-1])), 64), 256)
-    plain = call.mask is None and call.bias is None and call.seed is None and not call.softcap
-    return format_key(kernel, 8 * call.q.dtype.itemsize, width, "plain" if plain else "rich")
+def _table_key(kernel: str, call: AttentionCall) -> str:
+    """Each option on the scores takes registers and shared memory, and so other tiles."""
+    width = min(max(next_power_of_two(max(call.q.shape[-1], call.v.shape[-1])), 64), 256)
+    options = (call.mask, call.bias, call.seed, call.alibi_slopes, call.softcap or None)
+    kind = "plain" if all(option is None for option in options) else "rich"
+    return format_key(kernel, 8 * call.q.dtype.itemsize, width, kind)
 
 
-def tiling_for(kernel: str, call: AttentionCall, rows: int) -> Tiling:
-    key, tilings = table_key(kernel, call), table()
-    chip = tilings.get(launch.chip_of(call.q.device).name, {})
-    full_rows, full_keys, columns, warps, stages = chip.get(key) or tilings["any"][key]
+def precision_for(plan: Plan, call: AttentionCall, tf32_allowed: bool) -> str:
+    """How tiles are multiplied. In 16 bits there is only one way."""
+    if call.q.dtype.itemsize == 4 and plan.chip.name.startswith("sm_") and not interpreting():
+        if tf32_allowed:
+            return "tf32"
+        if plan.chip.name in _FAST_TENSOR_CORES:
+            return "bf16x6"
+    return "ieee"
+
+
+def _tiling_for(key: str, chip: str, rows: int, keys: int, on_tensor_cores: bool) -> Tiling:
+    full = Tiling(*table().get(chip, {}).get(key) or table()["any"][key])
     # Lengths matter only through a power of two, so a few compilations serve them all.
-    tile_rows = min(full_rows, max(power_of_two_above(rows), _SMALLEST))
-    tile_keys = min(full_keys, max(power_of_two_above(call.max_keys), philox.GROUP))
-    cut = (tile_rows, tile_keys) != (full_rows, full_keys) and call.q.dtype.itemsize == 2
-    return Tiling(tile_rows, tile_keys, columns, 4 if cut else warps, stages)
+    cut = full._replace(
+        rows=min(full.rows, max(next_power_of_two(rows), _SMALLEST)),
+        keys=min(full.keys, max(next_power_of_two(keys), philox.GROUP)),
+    )
+    # A warp takes 16 of the rows that the program owns.
+    owned = cut.keys if key.startswith("keys") else cut.rows
+    return cut._replace(warps=4) if cut != full and on_tensor_cores and owned < 128 else cut
 
 
 def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:
@@ -80,42 +94,32 @@ def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:
 _fitted: dict[tuple, Tiling] = {}
 
 
-def run_fitting(
-    run: Callable[[Tiling], None], tiling: Tiling, kernel: str, call: AttentionCall
+def plan_fitting(
+    plan: Plan,
+    with_tiling: Callable[[Tiling], None],
+    kernel: str,
+    call: AttentionCall,
+    precision: str,
+    rows: int,
 ) -> None:
-    """Calls `run` with ever smaller tilings until one fits the GPU's shared memory.
+    """Calls `with_tiling` with ever smaller tilings until one fits the GPU's shared memory.
 
-    Only the compiler knows what a kernel needs. Triton refuses a kernel before it starts.
+    Only the compiler knows what a kernel needs.
     """
-    situation = (
-        table_key(kernel, call), tiling, call.q.device, call.mask is None,
-        None if call.bias is None else call.bias.dtype,
-    )  # fmt: skip
+    key = _table_key(kernel, call)
+    on_tensor_cores = call.q.dtype.itemsize == 2 or precision != "ieee"
+    tiling = _tiling_for(key, plan.chip.name, rows, call.max_keys, on_tensor_cores)
+    bias_dtype = None if call.bias is None else call.bias.dtype
+    sizes = call.q.shape[-1], call.v.shape[-1]
+    situation = (key, tiling, plan.chip, precision, sizes, call.mask is None, bias_dtype)
+    steps_before = len(plan.steps)
     for candidate in _ever_smaller(_fitted.get(situation, tiling)):
         try:
-            run(candidate)
+            with_tiling(candidate)
         except OutOfResources as error:
             refusal = error
+            del plan.steps[steps_before:]
         else:
             _fitted[situation] = candidate
             return
     raise refusal
-
-
-class RowTiling(NamedTuple):
-    """For softmax and norms. A row that is not `resident` is read in several blocks, twice."""
-
-    rows: int
-    columns: int
-    warps: int
-    resident: bool
-
-
-def row_tiling(width: int, widest: int) -> RowTiling:
-    """`widest` is the most columns that the kernel can hold in registers."""
-    columns = max(power_of_two_above(width), philox.GROUP)
-    if columns > widest:
-        return RowTiling(1, 4096, 8, False)
-    # Narrow rows share a program, so that each thread has a few 16-byte loads in flight.
-    rows = max(2048 // columns, 1)
-    return RowTiling(rows, columns, min(rows * columns // 512, 16), True)
