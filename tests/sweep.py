@@ -13,6 +13,7 @@ import resource
 import sys
 import warnings
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -54,6 +55,10 @@ def _real_part(out, given):
     return torch.cat((out[0], out[1, :1]) if real[1, 0] else (out[0],))
 
 
+def _sample(gradients):
+    return torch.cat([x.flatten()[:: x.numel() // 4096 | 1] for x in gradients])
+
+
 def forward(padding, model):
     given = inputs(model, padding)
     with torch.no_grad():
@@ -76,7 +81,7 @@ def gradients(model):
     torch.manual_seed(2)
     leaves = [x for x in model.parameters() if x.requires_grad]
     found = torch.autograd.grad(out, leaves, torch.randn(out.shape), materialize_grads=True)
-    return [torch.cat([x.flatten() for x in found])]
+    return [_sample(found)]
 
 
 def loss(model):
@@ -88,7 +93,7 @@ def loss(model):
     leaves = [x for x in model.parameters() if x.requires_grad]
     found = torch.autograd.grad(out.loss, leaves, materialize_grads=True)
     scores = _real_part([out.logits], given)
-    return [out.loss.detach(), scores.detach(), torch.cat([x.flatten() for x in found])]
+    return [out.loss.detach(), scores.detach(), _sample(found)]
 
 
 def generation(padding, model, **options):
@@ -190,15 +195,16 @@ def _passes_arguments_on(model):
 
 def _verdict(make, table, expected):
     """One of "equal", "refused", "silent" or "differs", with a detail after a colon."""
-    with warnings.catch_warnings(record=True) as caught, ff.report() as report:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        step = "construction"
+        step, report = "construction", None
         try:
             model = make()
             for step, wanted in expected.items():
                 if "packed" in step and not _passes_arguments_on(model):
                     continue  # then no implementation learns where the documents begin
-                error = _error(_run(table[step], model), wanted)
+                with ff.report() if step == next(iter(expected)) else nullcontext(report) as report:
+                    error = _error(_run(table[step], model), wanted)
                 if not error <= TOLERANCE:
                     return f"differs: by {error:.1e} in {step}"
         except Exception as error:

@@ -46,7 +46,7 @@ def _exporting_onnx() -> bool:
 
 def portable_trace() -> bool:
     """Whether the graph that is being traced must run without this package."""
-    return is_tracing() or _exporting_onnx()
+    return is_tracing() or (torch.compiler.is_compiling() and _exporting_onnx())
 
 
 def _has_own_rules(x: Any) -> bool:

@@ -59,9 +59,13 @@ class _Linear(Op):
             return a @ b if plain else self.on(ctx.backend, LinearCall(a, b.T, None, 0))
 
         rows = d_out.reshape(-1, d_out.shape[-1]) if weight_wanted or bias_wanted else d_out
+        d_weight = None
+        if weight_wanted:  # stored as the weight is, or autograd would copy it
+            x = x.reshape(-1, x.shape[-1])
+            d_weight = product(x.T, rows).T if weight.stride(0) == 1 else product(rows.T, x)
         return (
             product(d_out, weight) if x_wanted else None,
-            product(rows.T, x.reshape(-1, x.shape[-1])) if weight_wanted else None,
+            d_weight,
             rows.sum(0) if bias_wanted else None,
         )
 

@@ -22,6 +22,7 @@ from fusedformer.integrations.probing import (
     settings_of,
     stand_in,
 )
+from fusedformer.integrations.variants import weight_and_bias
 from fusedformer.kernels.functional.layer_norm import layer_norm, rms_norm
 from fusedformer.kernels.functional.linear import linear
 
@@ -58,9 +59,11 @@ class Norm(Probed):
         return F.layer_norm(x, weight.shape, weight, module._parameters.get("bias"), self.eps)
 
     def run(self, module: Any, *inputs: Tensor) -> Tensor | None:
-        x, weight = inputs[0], module.weight
+        x, weight = inputs[0], module._parameters.get("weight")
         # Hand-written norms differ in the dtype that they give for mixed inputs.
-        if x.dtype != weight.dtype or x.shape[-1:] != weight.shape or x.dtype == torch.float64:
+        if weight is None or x.dtype != weight.dtype or x.dtype == torch.float64:
+            return None
+        if x.shape[-1:] != weight.shape:
             return None
         if x.dtype != torch.float32 and torch.is_autocast_enabled(x.device.type):
             return None
@@ -75,7 +78,8 @@ class Projection(Probed):
     transposed: bool  # the weight is (inputs, outputs), as in GPT-2
 
     def factors(self, module: Any) -> tuple[Tensor, Tensor | None]:
-        return module.weight.T if self.transposed else module.weight, getattr(module, "bias", None)
+        weight, bias = weight_and_bias(module)
+        return weight.T if self.transposed else weight, bias
 
     def formula(self, module: Any, x: Tensor) -> Tensor:
         return F.linear(x, *self.factors(module))

@@ -237,7 +237,7 @@ class _Project(torch.autograd.Function):
         return Logits.of(source, rows, _Form(), like, source.product)
 
     @staticmethod
-    def backward(ctx: Any, d_logits: Tensor) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, d_logits: Tensor) -> tuple:
         hidden, weight = ctx.saved_tensors
         wanted, by_row = ctx.needs_input_grad, d_logits.flatten(0, -2)
         return (

@@ -5,7 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.integrations.packing import Packing
-from fusedformer.integrations.variants import lacks_kernels, observed, overridden, own_methods
+from fusedformer.integrations.variants import (
+    lacks_kernels,
+    observed,
+    overridden,
+    own_methods,
+    weight_and_bias,
+)
 from fusedformer.kernels.backends.dispatch import portable_trace
 from fusedformer.kernels.backends.errors import ArgumentError
 from fusedformer.kernels.functional.attention import attention, varlen_attention
@@ -16,7 +22,7 @@ from fusedformer.kernels.functional.softmax import masked_softmax
 
 _LAYER_NORM = own_methods(nn.LayerNorm, "forward")
 _RMS_NORM = own_methods(nn.RMSNorm, "forward")
-_LINEAR = own_methods(nn.Linear, "forward")
+((_, _LINEAR),) = own_methods(nn.Linear, "forward")
 _ATTENTION = own_methods(nn.MultiheadAttention, "forward")
 
 
@@ -28,13 +34,10 @@ def needs_torch(x: Tensor) -> bool:
 class LayerNorm(nn.LayerNorm):
     """A drop-in for `torch.nn.LayerNorm`."""
 
-    def is_stock(self) -> bool:
-        return not overridden(self, nn.LayerNorm, _LAYER_NORM)
-
     def forward(self, input: Tensor) -> Tensor:
-        if needs_torch(input) or not self.is_stock():
+        if needs_torch(input) or overridden(self, nn.LayerNorm, _LAYER_NORM):
             return super().forward(input)
-        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return layer_norm(input, self.normalized_shape, *weight_and_bias(self), self.eps)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -50,12 +53,12 @@ class Linear(nn.Linear):
     """A drop-in for `torch.nn.Linear`, followed by a ReLU on request."""
 
     def is_stock(self) -> bool:
-        return not overridden(self, nn.Linear, _LINEAR)
+        return nn.Linear.forward is _LINEAR
 
     def forward(self, input: Tensor, *, relu: bool = False) -> Tensor:
         if not isinstance(input, Tensor) or not self.is_stock():
             return super().forward(input).relu() if relu else super().forward(input)
-        return linear(input, self.weight, self.bias, relu=relu)
+        return linear(input, *weight_and_bias(self), relu=relu)
 
 
 class MultiheadAttention(nn.MultiheadAttention):

@@ -10,17 +10,23 @@ from torch import Tensor, nn
 
 from fusedformer.integrations.leaves import Activation, Projection
 from fusedformer.integrations.modules import LayerNorm, Linear
-from fusedformer.integrations.variants import observed, overridden, own_methods, recipe_of
+from fusedformer.integrations.variants import (
+    observed,
+    overridden,
+    own_methods,
+    recipe_of,
+    weight_and_bias,
+)
 from fusedformer.kernels.functional.layer_norm import add_layer_norm
 
 _FUNCTIONS = ((F.gelu, "gelu"), (F.relu, "relu"), (F.silu, "silu"))
-_TORCH = {
+_TORCH: dict[type, tuple] = {
     kind: own_methods(kind, "forward")
     for kind in (nn.Linear, nn.Dropout, nn.GELU, nn.ReLU, nn.SiLU, nn.LayerNorm)
 }
 
 
-def _is_torchs(module: Any, kind: type, ours: type | None = None) -> bool:
+def _is_torchs(module: Any, kind: Any, ours: Any = None) -> bool:
     return (
         (type(module) is kind or type(module) is ours)
         and not observed(module)
@@ -28,7 +34,7 @@ def _is_torchs(module: Any, kind: type, ours: type | None = None) -> bool:
     )
 
 
-def _finding(module: Any, kind: type) -> Any:
+def _finding(module: Any, kind: Any) -> Any:
     recipe: Any = recipe_of(module)
     return (
         recipe if type(recipe) is kind and not observed(module) and recipe.holds(module) else None
@@ -38,7 +44,7 @@ def _finding(module: Any, kind: type) -> Any:
 def projection(module: Any) -> tuple[Tensor, Tensor | None] | None:
     """The weight, as (outputs, inputs), and the bias."""
     if _is_torchs(module, nn.Linear, Linear):
-        return module.weight, module.bias
+        return weight_and_bias(module)
     found = _finding(module, Projection)
     return found and found.factors(module)
 
@@ -66,7 +72,7 @@ def dropout(module: Any) -> float | None:
 def norm(module: Any) -> tuple[Tensor | None, Tensor | None, float] | None:
     """The weight, the bias and the epsilon of a layer norm over the last axis."""
     if _is_torchs(module, nn.LayerNorm, LayerNorm) and len(module.normalized_shape) == 1:
-        return module.weight, module.bias, module.eps
+        return *weight_and_bias(module), module.eps
     return None
 
 

@@ -194,29 +194,29 @@ def _is_rotary(function: Any) -> bool:
 
 
 def _rotate(theirs: Callable, *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 4 or kwargs or being_traced() or not _fits_rotary(*args):
-        return theirs(*args, **kwargs)
-    q, k, cos, sin = args
-    half = q.shape[-1] // 2
-    cos, sin = cos[:, None, :, :half], sin[:, None, :, :half]
-    return rotary(q, cos, sin), rotary(k, cos, sin)
+    if len(args) == 4 and not kwargs and not being_traced() and _fits_rotary(*args):
+        q, k, cos, sin = *args[:2], _half(args[2]), _half(args[3])
+        if cos is not None and sin is not None:
+            return rotary(q, cos, sin), rotary(k, cos, sin)
+    return theirs(*args, **kwargs)
 
 
 def _fits_rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    if not (
+    return (
         type(q) is type(k) is type(cos) is type(sin) is Tensor
-        and not lacks_kernels(q)
         and q.dtype == k.dtype == cos.dtype == sin.dtype
-        and (q.dim(), k.dim(), cos.dim()) == (4, 4, 3)
+        and cos.dim() == 3
         and q.shape[2:] == k.shape[2:] == cos.shape[1:]
-    ):
-        return False
-    # The kernel takes one angle for both halves. All layers share the tables, so ask only once.
-    if "_halves_equal" not in cos.__dict__:
-        if cos.is_meta or (cos.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return False
-        plain = not (cos.requires_grad or sin.requires_grad or under_transform())
-        cos.__dict__["_halves_equal"] = plain and all(
-            torch.equal(*x.chunk(2, -1)) for x in (cos, sin)
-        )
-    return cos.__dict__["_halves_equal"]
+        and not lacks_kernels(q)
+    )
+
+
+def _half(table: Tensor) -> Tensor | None:
+    """One half, if both are the same, as the kernel needs. Layers share a table, so it is kept."""
+    if "_half" not in table.__dict__:
+        capturing = table.is_cuda and torch.cuda.is_current_stream_capturing()
+        if capturing or table.is_meta or table.requires_grad or under_transform():
+            return None
+        first, second = table.detach()[:, None].chunk(2, -1)
+        table.__dict__["_half"] = first if torch.equal(first, second) else None
+    return table.__dict__["_half"]

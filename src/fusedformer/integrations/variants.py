@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer.kernels.backends.dispatch import portable_trace
 from fusedformer.kernels.backends.table import device_traits
 from fusedformer.kernels.backends.torch_private import constant_when_compiled
 
@@ -70,7 +69,8 @@ def recipes_of(module: nn.Module) -> tuple[Recipe, ...]:
 
 def adopt(module: nn.Module, recipe: Recipe) -> None:
     if recipe not in recipes_of(module):
-        change(module, "__class__", variant(type(module), recipe))
+        stock: Any = type(module)
+        change(module, "__class__", variant(stock, recipe))
 
 
 def drop(module: nn.Module, recipe: Recipe) -> None:
@@ -122,9 +122,17 @@ def observed(module: nn.Module) -> bool:
     )
 
 
+def weight_and_bias(module: Any) -> tuple[Any, Any]:
+    """Several times faster than by attribute, which counts when a model decodes."""
+    own = module._parameters
+    if "weight" in own and "bias" in own:
+        return own["weight"], own["bias"]
+    return module.weight, getattr(module, "bias", None)
+
+
 def being_traced() -> bool:
     """Compilers fuse plain operations themselves, and exporters know only those."""
-    return torch.compiler.is_compiling() or portable_trace()
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def lacks_kernels(x: Tensor) -> bool:
