@@ -14,6 +14,7 @@ from fusedformer.benchmarks.workload import (
     DTYPES,
     contenders,
     matmul_ceiling,
+    padding_mask,
     relative_error,
     with_backward,
 )
@@ -38,6 +39,10 @@ class Shape:
     dropout_p: float = 0.0
     dtype: str = "fp32"
     backward: bool = True
+
+    @property
+    def is_causal(self) -> bool:
+        return self.mask == "causal" and self.queries == self.keys
 
     def __str__(self) -> str:
         heads = f"{self.heads} on {self.kv_heads}" if self.kv_heads else self.heads
@@ -92,8 +97,10 @@ def case_for(name: str, shape: Shape, counts: bool = False) -> Case:
 def _make_mask(shape: Shape, device: torch.device) -> Tensor | None:
     keys = torch.arange(shape.keys, device=device)
     if shape.mask == "padding":
-        lengths = torch.linspace(shape.keys, max(shape.keys // 8, 1), shape.batch, device=device)
-        return keys < lengths.view(-1, 1, 1, 1)
+        return padding_mask(shape.batch, shape.keys, device)[:, None, None]
+    if shape.mask == "causal" and 1 < shape.queries != shape.keys:
+        # The last query meets the last key, as with a cache. `is_causal` would align the first.
+        return plain.band(shape.queries, shape.keys, True, None, device)[None, None]
     if shape.mask == "window":
         return plain.band(shape.queries, shape.keys, True, (_WINDOW - 1, 0), device)[None, None]
     if shape.mask == "documents":
@@ -107,9 +114,8 @@ def _make_mask(shape: Shape, device: torch.device) -> Tensor | None:
 
 def _useful_scores(shape: Shape, mask: Tensor | None) -> float:
     """Per head. Hidden scores are not counted."""
-    if shape.mask == "causal":
-        diagonal = min(shape.queries, shape.keys)
-        return diagonal * (diagonal + 1) / 2 + (shape.queries - diagonal) * shape.keys
+    if shape.is_causal:
+        return shape.queries * (shape.queries + 1) / 2
     visible = (
         mask.count_nonzero().item() / mask.numel()
         if mask is not None and mask.dtype == torch.bool
@@ -146,7 +152,7 @@ def _race(shape: Shape, session: Session) -> Race:
     q = stored(shape.queries, shape.heads)
     k, v = (stored(shape.keys, shape.kv_heads or shape.heads) for _ in range(2))
     mask = _make_mask(shape, session.device)
-    problem = Problem(q, k, v, mask, shape.dropout_p, shape.mask == "causal")
+    problem = Problem(q, k, v, mask, shape.dropout_p, shape.is_causal)
     d_out = torch.randn_like(q) if shape.backward else None
     leaves = [x for x in (q, k, v, mask) if x is not None and x.requires_grad]
     exact = _exact(problem, d_out)

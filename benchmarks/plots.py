@@ -55,7 +55,14 @@ def scaling(results: dict[str, Any]) -> Figure:
                 f"{other} = {value}",
             )
     _line(by_length, window["points"], "n", "seconds", 1e3, f"fixed window, {_slope(window, 'n')}")
-    for name, label in (("unfused memory", "unfused"), ("memory", "fusedformer")):
+    memories = {
+        "unfused memory": "unfused",
+        "torch SDPA memory": "torch SDPA",
+        "memory": "fusedformer",
+    }
+    for name, label in memories.items():
+        if name not in results:  # an older file
+            continue
         _line(
             memory,
             results[name]["points"],

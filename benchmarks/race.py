@@ -21,6 +21,8 @@ OURS = "fusedformer"
 _CEILING = "ceiling"
 # A relative error above this is a wrong answer rather than rounding, and is not timed.
 WRONG = 0.05
+# With a wider spread a case is timed for as long again, and marked if that does not help.
+NOISY = 0.25
 
 
 class Skipped(Exception):
@@ -100,6 +102,9 @@ def _run(race: Race, session: Session) -> dict[str, Any]:
         race.ceiling.work()
         close[_CEILING] = race.ceiling.work
     samples |= interleaved(close, session, *((0.3, 3) if session.quick else (2.0, race.rounds)))
+    if not session.quick and max(spread(samples[name]) for name in close) > NOISY:
+        more = interleaved(close, session, 2.0, race.rounds)
+        samples |= {name: np.concatenate((samples[name], more[name])) for name in close}
     for name in works:
         times = samples[name]
         found[name] |= {
@@ -117,5 +122,5 @@ def _run(race: Race, session: Session) -> dict[str, Any]:
         row["peer"] = min(
             (name for name in peers if name in close), key=lambda name: found[name]["seconds"]
         )
-        row["ratio"] = float(np.median(samples[row["peer"]] / own))
+        row["ratio"] = found[row["peer"]]["seconds"] / found[ours[0]]["seconds"]
     return row

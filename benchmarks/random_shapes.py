@@ -16,7 +16,7 @@ from fusedformer.benchmarks.race import WRONG
 from fusedformer.benchmarks.timing import Session, interleaved
 from fusedformer.benchmarks.workload import relative_error, with_backward
 
-_SHAPES, _QUICK_SHAPES = 60, 6
+_SHAPES, _QUICK_SHAPES = 120, 6
 # A label, the tensors that get gradients, and all the arguments.
 Draw = tuple[str, list[Tensor], tuple]
 
@@ -61,7 +61,7 @@ def _race(name: str, seed: int, session: Session) -> dict[str, Any]:
     with ff.use_backend("triton" if session.on_gpu else "cpu"):
         if not relative_error(ours(), theirs()) < WRONG:  # type: ignore[arg-type]
             raise RuntimeError(f"{name} differs from torch's on {label}")
-        times = interleaved({"ours": ours, "torch": theirs}, session, 0.12, 5)
+        times = interleaved({"ours": ours, "torch": theirs}, session, 0.08, 5)
     medians = {side: float(np.median(samples)) for side, samples in times.items()}
     return {"shape": label + ("" if backward else ", forward"), **medians}
 

@@ -11,12 +11,15 @@ _METHOD = """\
 ## Method
 
 - Contenders take turns in one process. A time is a median, with half the interquartile range after
-  it. A ratio is the median, over the rounds, of the fastest peer's time divided by fusedformer's,
-  so above 1 is a win. A peer three times slower than the best is timed only once.
+  it. A ratio is the fastest peer's time divided by fusedformer's, so above 1 is a win. A noisy row
+  is timed for as long again, and marked. A peer three times slower than the best is timed only once.
+- torch multiplies through MKL, which is slower on AMD's processors than oneDNN. Part of any lead
+  over eager torch there is therefore MKL's weakness; the `linear` rows show how much.
 - Everything that a caller waits for is counted, mask preparation included. The allocator keeps its
   pages, for every contender. Rows run forward and backward unless their shape says forward.
 - The rate counts useful work only: hidden scores are left out. The percentage is of the machine's
-  ceiling, timed in the same rounds: the best large matrix product, or a copy of as many bytes.
+  ceiling, timed in the same rounds: a large matrix product by the fastest of torch, oneDNN and
+  fusedformer, or a copy (for a cache, a read) of as many bytes.
 - Peak memory and error are given for fusedformer and then for the peer. On the CPU, peak memory is
   the rise in resident size during one call; fusedformer also keeps up to 2 MiB a thread.
 - A kernel's result is checked against float64 before it is timed. The error is the largest in the
@@ -32,6 +35,16 @@ _SECTIONS = {
     ),
     "softmax": ("Masked softmax", "Scale, a padding mask and softmax."),
     "layer_norm": ("Layer norm", "Rows x width, with a weight and a bias."),
+    "blocks": (
+        "Other operations",
+        "RMS norm, rotary and SwiGLU; `linear` on few rows; and one query over a cache whose pages "
+        "are scattered, against the same keys in one piece.",
+    ),
+    "random_shapes": (
+        "Random shapes",
+        "Against torch's own fused op in fp32, on sizes drawn evenly on a log scale, so that most "
+        "are small. The last column is torch's time on the longest call that it wins.",
+    ),
     "model": (
         "The Transformer",
         "Against the same weights in other programs, with a vocabulary of 10,000. Training is a "
@@ -57,7 +70,9 @@ _SECTIONS = {
         "The paper's Table 1",
         "One layer of each type, forward. Attention has heads of size 64 and, as in the table, no "
         "projections; the convolution has k = 3. Sequential operations are the longest chain in "
-        "the autograd graph. The predicted crossing is where the counts of arithmetic meet.",
+        "the autograd graph. The predicted crossing is where the counts of arithmetic meet. At these "
+        "widths a recurrent step is mostly the fixed cost of its calls, which keeps its exponent of "
+        "d below 2.",
     ),
 }
 

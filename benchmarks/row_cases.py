@@ -16,6 +16,7 @@ from fusedformer.benchmarks.workload import (
     compiled,
     contenders,
     copy_ceiling,
+    padding_mask,
     relative_error,
     with_backward,
 )
@@ -47,47 +48,48 @@ def _liger_norm(
     )
 
 
-def _first_rows(x: Tensor) -> Tensor:
+def first_rows(x: Tensor) -> Tensor:
     return x.detach().flatten(0, -2)[:_CHECKED_ROWS]
 
 
-def _race(
+def row_race(
     ours: Forward,
     eager: partial[Tensor],
     exact: Callable[[Tensor, Tensor | None], Tensor],
     tensors_moved: tuple[int, int],
     session: Session,
-    more_peers: dict[str, Callable[[], Forward]],
+    dropout_p: float = 0.0,
+    more_peers: dict[str, Callable[[], Forward]] | None = None,
 ) -> Race:
-    """`eager`'s arguments start with x and end with dropout_p. `exact` takes x's first rows.
+    """`eager`'s arguments start with x. `exact` takes x's first rows.
 
     `tensors_moved` counts what the forward and the backward pass must read or write at the least.
     """
-    x, dropout_p = eager.args[0], eager.args[-1]
+    x = eager.args[0]
     leaves = [leaf for leaf in eager.args if isinstance(leaf, Tensor) and leaf.requires_grad]
     d_out = torch.randn_like(x) if leaves else None
-    wide = _first_rows(x).double().requires_grad_()
+    wide = first_rows(x).double().requires_grad_()
     torch.manual_seed(0)
     keep = kept_by_dropout(wide.shape, dropout_p, x.device) if dropout_p else None
     truth = with_backward(
-        lambda: exact(wide, keep), [wide], None if d_out is None else _first_rows(d_out).double()
+        lambda: exact(wide, keep), [wide], None if d_out is None else first_rows(d_out).double()
     )()
 
     def error(name: str, results: tuple[Tensor, ...]) -> float | None:
         if dropout_p and not name.startswith(OURS):
             return None  # a peer does not tell what it dropped
-        return relative_error([_first_rows(result) for result in results], truth)  # type: ignore[arg-type]
+        return relative_error([first_rows(result) for result in results], truth)  # type: ignore[arg-type]
 
     peers: dict[str, Callable[[], Forward]] = {
         "torch eager": lambda: eager,
         "torch.compile": lambda: partial(compiled(eager.func, session), *eager.args),
     }
     gigabytes = x.nbytes * (sum(tensors_moved) if leaves else tensors_moved[0]) / 1e9
-    runners = contenders(ours, peers | more_peers, leaves, d_out, session)
+    runners = contenders(ours, peers | (more_peers or {}), leaves, d_out, session)
     return Race(runners, gigabytes, "GB/s", copy_ceiling(gigabytes, session), error)
 
 
-def _random(shape: tuple[int, ...], dtype: str, backward: bool, session: Session) -> Tensor:
+def random_tensor(shape: tuple[int, ...], dtype: str, backward: bool, session: Session) -> Tensor:
     return torch.randn(shape, device=session.device).to(DTYPES[dtype]).requires_grad_(backward)
 
 
@@ -95,18 +97,21 @@ def softmax_case(
     name: str, shape: tuple[int, ...], dtype: str, dropout_p: float, backward: bool
 ) -> Case:
     def build(session: Session) -> Race:
-        x = _random(shape, dtype, backward, session)
-        mask = torch.rand(shape[0], *[1] * (len(shape) - 2), shape[-1], device=x.device) < 0.8
-        mask[..., 0] = True
-        first_masks = _first_rows(mask.expand(shape))
-        return _race(
+        x = random_tensor(shape, dtype, backward, session)
+        mask = padding_mask(shape[0], shape[-1], x.device).view(
+            -1, *[1] * (len(shape) - 2), shape[-1]
+        )
+        first_masks = first_rows(mask.expand(shape))
+        return row_race(
             partial(ff.masked_softmax, x, mask, scale=_SCALE, dropout_p=dropout_p),
             partial(_eager_softmax, x, mask, dropout_p),
             lambda x, keep: plain.masked_softmax(x, first_masks, scale=_SCALE, keep=keep),
-            (2, 3), session, {},
-        )  # fmt: skip
+            (2, 3),
+            session,
+            dropout_p,
+        )
 
-    return Case(name, _label(shape, dtype, backward), build, counts=True)
+    return Case(name, label(shape, dtype, backward), build, counts=True)
 
 
 def norm_case(
@@ -116,33 +121,35 @@ def norm_case(
 
     def build(session: Session) -> Race:
         x, weight, bias = (
-            _random(size, dtype, backward, session) for size in (shape, shape[-1:], shape[-1:])
+            random_tensor(size, dtype, backward, session)
+            for size in (shape, shape[-1:], shape[-1:])
         )
-        residual = _random(shape, dtype, backward, session) if dropout_p else None
+        residual = random_tensor(shape, dtype, backward, session) if dropout_p else None
         arguments = (x, residual, weight, bias, dropout_p)
         ours: Forward = partial(ff.layer_norm, x, shape[-1:], weight, bias)
         if residual is not None:
             ours = partial(ff.add_layer_norm, x, residual, weight, bias, dropout_p=dropout_p)
 
         def exact(x: Tensor, keep: Tensor | None) -> Tensor:
-            total = x if residual is None or keep is None else x * keep + _first_rows(residual)
+            total = x if residual is None or keep is None else x * keep + first_rows(residual)
             return plain.layer_norm(total, shape[-1:], weight.detach(), bias.detach())
 
         liger: dict[str, Callable[[], Forward]] = {"Liger": partial(_liger_norm, *arguments)}
         moved = (3, 5) if dropout_p else (2, 3)
-        return _race(
+        return row_race(
             ours,
             partial(_eager_norm, *arguments),
             exact,
             moved,
             session,
+            dropout_p,
             liger if session.on_gpu else {},
         )
 
-    return Case(name, _label(shape, dtype, backward), build, counts=True)
+    return Case(name, label(shape, dtype, backward), build, counts=True)
 
 
-def _label(shape: tuple[int, ...], dtype: str, backward: bool) -> str:
+def label(shape: tuple[int, ...], dtype: str, backward: bool) -> str:
     return f"{' x '.join(map(str, shape))}, {dtype}{'' if backward else ', forward'}"
 
 

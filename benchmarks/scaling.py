@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import fusedformer as ff
@@ -77,6 +78,7 @@ def run(session: Session) -> dict[str, Any]:
         "time": _times(lengths, sizes, session),
         "window time": _times(longer, [64], session, window=(WINDOW - 1, 0)),
         "memory": _memory(ff.attention, longer[: 3 if session.quick else None], session),
+        "torch SDPA memory": _memory(F.scaled_dot_product_attention, longer[:3], session),
         "unfused memory": _memory(
             unfused, [1024, 2048, 4096, 8192][: 3 if session.quick else None], session
         ),

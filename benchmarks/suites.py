@@ -10,10 +10,12 @@ from tqdm import tqdm
 
 from fusedformer.benchmarks import (
     attention_cases,
+    block_cases,
     drop_in_cases,
     layer_types,
     machine,
     model_cases,
+    random_shapes,
     row_cases,
     scaling,
 )
@@ -27,10 +29,12 @@ RACES: dict[str, Callable[[Session], list[Case]]] = {
     "attention": attention_cases.cases,
     "softmax": row_cases.softmax_cases,
     "layer_norm": row_cases.norm_cases,
+    "blocks": block_cases.cases,
     "model": model_cases.cases,
     "drop_in": drop_in_cases.cases,
 }
 SWEEPS: dict[str, Callable[[Session], dict[str, Any]]] = {
+    "random_shapes": random_shapes.run,
     "scaling": scaling.run,
     "table1": layer_types.run,
 }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Any
 
-from fusedformer.benchmarks.race import OURS
+from fusedformer.benchmarks.race import NOISY, OURS
 
 Rows = list[dict[str, Any]]
 
@@ -53,9 +53,10 @@ def race_summary(rows: Rows) -> str:
         rate = f"{row['rate']:,.0f} {row['unit']}" + (
             f" ({row['share']:.0%})" if "share" in row else ""
         )
-        against = (
-            [row["peer"], _time(peer), f"{row['ratio']:.2f}x"] if peer else ["none ran", "", ""]
-        )
+        against = ["none ran", "", ""]
+        if peer:
+            noisy = max(ours["spread"], peer["spread"]) > NOISY
+            against = [row["peer"], _time(peer), f"{row['ratio']:.2f}x" + " (noisy)" * noisy]
         memory = " / ".join(_memory(found["peak_bytes"]) for found in (ours, peer) if found)
         errors = " / ".join(_error(found) for found in (ours, peer) if found)
         lines.append([row["case"], row["shape"], _time(ours), *against, rate, memory, errors])
@@ -104,6 +105,7 @@ def _exponent(fit: dict[str, Any], name: str) -> str:
 
 def scaling_summary(results: dict[str, Any]) -> str:
     predicted = {"time": "n²d", "window time": "n", "memory": "n", "unfused memory": "n²"}
+    predicted["torch SDPA memory"] = "n"
     lines = []
     for name, sweep in results.items():
         last = sweep["points"][-1]
@@ -156,12 +158,33 @@ def layers_summary(results: dict[str, Any]) -> str:
     )
 
 
+def random_summary(results: dict[str, Rows]) -> str:
+    lines = []
+    for name, shapes in results.items():
+        for passes, forward in (("forward", True), ("both", False)):
+            rows = [row for row in shapes if row["shape"].endswith("forward") == forward]
+            ratios = [row["torch"] / row["ours"] for row in rows]
+            worst = rows[ratios.index(min(ratios))]["shape"].removesuffix(", forward")
+            lost = [row["torch"] for row in rows if row["torch"] < row["ours"]]
+            figures = (
+                f"{geometric_mean(ratios):.2f}x",
+                f"{min(ratios):.2f}x at {worst}",
+                len(lost),
+            )
+            lines.append(
+                [name, passes, len(rows), *figures, f"{max(lost) * 1e6:.0f} µs" if lost else ""]
+            )
+    header = ["op", "passes", "shapes", "geometric mean", "worst", "losses", "longest loss"]
+    return table(header, lines)
+
+
 def summary(suite: str, results: Any) -> str:
     if isinstance(results, list):
         return race_summary(results)
     if "status" in results:
         return table(["not measured"], [[results["status"]]])
-    return scaling_summary(results) if suite == "scaling" else layers_summary(results)
+    sweeps = {"random_shapes": random_summary, "scaling": scaling_summary, "table1": layers_summary}
+    return sweeps[suite](results)
 
 
 def comparison(before: dict[str, Any], after: dict[str, Any]) -> str:

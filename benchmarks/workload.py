@@ -1,9 +1,11 @@
-"""What the three kernel suites share: our contenders, compiled peers, ceilings and errors."""
+"""What the kernel suites share: our contenders, compiled peers, ceilings and errors."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import fusedformer as ff
@@ -12,6 +14,13 @@ from fusedformer.benchmarks.timing import Session, Work, interleaved
 
 Forward = Callable[[], Tensor]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_GPU_BACKENDS = ("triton", "cuda")
+
+
+def padding_mask(batch: int, keys: int, device: torch.device) -> Tensor:
+    """(batch, keys), for lengths spread evenly from all the keys down to an eighth."""
+    lengths = torch.linspace(keys, max(keys // 8, 1), batch, device=device)
+    return torch.arange(keys, device=device) < lengths[:, None]
 
 
 def with_backward(forward: Forward, leaves: Sequence[Tensor], d_out: Tensor | None) -> Work:
@@ -35,13 +44,16 @@ def contenders(
 ) -> dict[str, Callable[[], Work]]:
     """Only real backends: interpreted and emulated kernels say nothing about speed."""
 
-    def forced(backend: str) -> Tensor:
-        with ff.use_backend(backend):
-            return ours()
+    def on(backend: str) -> Callable[[], Forward]:
+        # The table may prefer torch, whose time must not pass for ours.
+        forced = ff.use_backend(backend)(ours)
+        with ff.report() as found, suppress(RuntimeError):
+            ours()
+        return lambda: ours if {name for _, name in found.calls} == {backend} else forced
 
-    own: dict[str, Callable[[], Forward]] = {OURS: lambda: ours}
-    if session.on_gpu:
-        own = {f"{OURS}, triton": lambda: ours, f"{OURS}, cuda": lambda: partial(forced, "cuda")}
+    own = (
+        {OURS: on("cpu")} if not session.on_gpu else {f"{OURS}, {x}": on(x) for x in _GPU_BACKENDS}
+    )
 
     def prepare(make: Callable[[], Forward]) -> Work:
         return with_backward(make(), leaves, d_out)
@@ -58,15 +70,30 @@ def compiled(function: Callable[..., Tensor], session: Session) -> Callable[...,
 
 
 def matmul_ceiling(dtype: torch.dtype, session: Session) -> Ceiling:
-    """A large product by the fastest means: on the CPU, any dtype may be multiplied in fp32."""
+    """A large product by the fastest library. On the CPU, any dtype may be multiplied in fp32."""
     size = 8192 if session.on_gpu else 1024
     a = torch.randn(size, size, device=session.device)
     factors = [a.to(dtype)] if session.on_gpu else [a, a.to(dtype)]
-    works = dict(enumerate(partial(ff.linear, x, x) for x in factors))
-    for work in works.values():
+    works: list[Work] = [partial(f, x, x) for x in factors for f in (ff.linear, F.linear)]
+    if not session.on_gpu and torch.backends.mkldnn.is_available():
+        packed = torch.ops.mkldnn._reorder_linear_weight(a, size)
+        works.append(partial(torch.ops.mkldnn._linear_pointwise, a, packed, None, "none", [], ""))
+    return Ceiling(_fastest(works, session), 2 * size**3 / 1e9)
+
+
+def _fastest(works: list[Work], session: Session) -> Work:
+    for work in works:
         work()
-    times = interleaved(works, session, 0, 1)
-    return Ceiling(works[min(times, key=lambda index: times[index][0])], 2 * size**3 / 1e9)
+    times = interleaved(dict(enumerate(works)), session, 0, 1)
+    return works[min(times, key=lambda index: times[index][0])]
+
+
+def read_ceiling(gigabytes: float, session: Session) -> Ceiling:
+    """A pass that only reads as many bytes."""
+    source = torch.ones(int(gigabytes * 1e9 / 4), device=session.device)
+    return Ceiling(
+        _fastest([source.sum, source.amax, partial(source.dot, source)], session), gigabytes
+    )
 
 
 def copy_ceiling(gigabytes: float, session: Session) -> Ceiling:

@@ -62,6 +62,27 @@ def test_every_shape_is_measured(capsys, tmp_path):
     assert len(json.loads((tmp_path / "results.json").read_text())["suites"]["softmax"]) == 2
 
 
+def test_a_causal_query_over_a_cache_sees_every_key(capsys, tmp_path):
+    with mock.patch("fusedformer.benchmarks.report.write_report"):
+        row, _ = bench(
+            capsys, tmp_path, "attention", "--shape=1,2,1,300,8", "--mask=causal", "--forward"
+        )
+    seconds = {name: found.get("seconds") for name, found in row["contenders"].items()}
+    assert row["rate"] * seconds[OURS] == pytest.approx(4 * 2 * 300 * 8 / 1e9)
+    assert row["ratio"] == seconds[row["peer"]] / seconds[OURS]
+
+
+def test_no_option_is_ignored_and_no_result_is_overwritten(capsys, tmp_path):
+    assert (
+        "for attention only"
+        in run_cli(capsys, "bench", "softmax", "--shape=7,9", "--mask=causal")[2]
+    )
+    (tmp_path / "results.json").write_text("earlier")
+    with mock.patch("fusedformer.benchmarks.report.write_report"):
+        bench(capsys, tmp_path, "softmax", "--shape=7,9")
+    assert (tmp_path / "results-1.json").read_text() == "earlier"
+
+
 def test_a_case_too_large_for_memory_is_reported(capsys, tmp_path):
     row, _ = bench(capsys, tmp_path, "attention", "--shape=4096,64,65536,65536,64")
     assert row["status"] == "out of memory"
@@ -144,7 +165,9 @@ def test_check_passes_and_would_report_a_failure(capsys):
     # Its products are for fp32 only.
     assert (code, out.count("| ok "), out.count("declined")) == (0, 3 * len(check.CASES) - 2, 2)
     assert torch.__version__.partition("+")[0] in out
-    with mock.patch("fusedformer.add_layer_norm", side_effect=RuntimeError("broken")):
+    with mock.patch(
+        "fusedformer.kernels.functional.public.add_layer_norm", side_effect=RuntimeError("broken")
+    ):
         code, out, _ = run_cli(capsys, "check", "--backend=cpu", "--dtype=fp32")
     assert code == 1
     assert "FAIL: RuntimeError: broken" in out

@@ -1,6 +1,8 @@
 """Time the kernels and the model beside their peers, and write a report."""
 
+import sys
 from argparse import ArgumentParser, Namespace
+from itertools import count
 from pathlib import Path
 
 from fusedformer.benchmarks import suites, tables
@@ -65,6 +67,8 @@ def _own_case(suite: str, shape: str, arguments: Namespace, session: Session) ->
         raise InputError(f"--dropout must be at least 0 and below 1, not {arguments.dropout}")
     dtype = arguments.dtype or ("bf16" if session.on_gpu else "fp32")
     if suite != "attention":
+        if arguments.mask != "none" or arguments.kv_heads:
+            raise InputError("--mask and --kv-heads are for attention only")
         make = softmax_case if suite == "softmax" else norm_case
         return make("own shape", sizes, dtype, arguments.dropout, not arguments.forward)
     batch, heads, queries, keys, dim = sizes
@@ -95,8 +99,13 @@ def _measure(arguments: Namespace) -> suites.Results:
     ):
         raise InputError("--dtype, --mask, --kv-heads, --dropout and --forward need --shape")
     arguments.out.mkdir(parents=True, exist_ok=True)
+    path = arguments.out / "results.json"
+    if path.exists():
+        names = (path.with_stem(f"results-{number}") for number in count(1))
+        kept = path.rename(next(name for name in names if not name.exists()))
+        print(f"The earlier results are now {kept}", file=sys.stderr)
     for results in suites.run(plan, session):
-        suites.save(results, arguments.out / "results.json")
+        suites.save(results, path)
     for suite, found in results["suites"].items():
         print(f"\n{suite}\n\n{tables.summary(suite, found)}")
     return results
