@@ -11,8 +11,8 @@ _METHOD = """\
 ## Method
 
 - Contenders take turns in one process. A time is a median, with half the interquartile range after
-  it. A ratio is the fastest peer's time divided by fusedformer's, so above 1 is a win. A noisy row
-  is timed for as long again, and marked. A peer three times slower than the best is timed only once.
+  it. A ratio is the fastest peer's time divided by fusedformer's, so above 1 is a win. A noisy
+  row is timed for as long again, and marked. A peer three times slower than the best is timed once.
 - torch multiplies through MKL, which is slower on AMD's processors than oneDNN. Part of any lead
   over eager torch there is therefore MKL's weakness; the `linear` rows show how much.
 - Everything that a caller waits for is counted, mask preparation included. The allocator keeps its
@@ -70,9 +70,9 @@ _SECTIONS = {
         "The paper's Table 1",
         "One layer of each type, forward. Attention has heads of size 64 and, as in the table, no "
         "projections; the convolution has k = 3. Sequential operations are the longest chain in "
-        "the autograd graph. The predicted crossing is where the counts of arithmetic meet. At these "
-        "widths a recurrent step is mostly the fixed cost of its calls, which keeps its exponent of "
-        "d below 2.",
+        "the autograd graph. The predicted crossing is where the counts of arithmetic meet. At "
+        "these widths a recurrent step is mostly the fixed cost of its calls, which keeps its "
+        "exponent of d below 2.",
     ),
 }
 

@@ -53,7 +53,8 @@ class Forward {
       : problem_(problem),
         call_(problem.call),
         queries_(make_panel(scratch, problem.most_chunk_rows(), call_.dim)),
-        scores_(make_panel(scratch, problem.most_tile_rows(), problem.most_block_keys())),
+        // A run of keys may start anywhere, and its products are written in whole vectors.
+        scores_(make_panel(scratch, problem.most_tile_rows(), problem.most_block_keys() + kLanes)),
         keys_(problem, problem.most_block_keys(), call_.dim, call_.scale, scratch),
         values_(problem, problem.most_block_keys(), call_.value_dim, 1.f, scratch) {}
 
@@ -64,6 +65,7 @@ class Forward {
     problem_.walk(
         chunk, range,
         [&](Span keys) {
+          if (problem_.few_rows) return;
           keys_.load_for_products(call_.k, keys);
           values_.load(call_.v, keys, true);
         },
@@ -80,7 +82,9 @@ class Forward {
  private:
   void step(const Tile& tile, Visit visit, Running running, bool first) {
     const int rows = tile.rows(), width = visit.keys.size();
-    keys_.products(queries_.from(tile.slot), rows, visit.keys, scores_);
+    keys_.for_each_part(call_.k, visit.keys, [&](Span part, int column) {
+      keys_.products(queries_.from(tile.slot), rows, part, scores_.from(0, column));
+    });
     problem_.make_logits(tile, visit, scores_);
 
     // Each stage runs over all rows, so that the latencies of different rows overlap.
@@ -98,8 +102,11 @@ class Forward {
     for (int r = 0; r < rows; ++r)
       running.sums[r] += lane_sum(exponentiate(scores_.row(r), width, shifts[r], [](int) {}));
     if (call_.dropout) drop(tile, visit.keys);
-    problem_.multiply(plain(scores_), values_.rows(visit.keys), rows, call_.value_dim, width,
-                      running.values, first ? Into::kOverwrite : Into::kAdd);
+    values_.for_each_part(call_.v, visit.keys, [&](Span part, int column) {
+      problem_.multiply(plain(scores_.from(0, column)), values_.rows(part), rows, call_.value_dim,
+                        part.size(), running.values,
+                        first && !column ? Into::kOverwrite : Into::kAdd);
+    });
   }
 
   void drop(const Tile& tile, Span keys) const {
@@ -171,13 +178,14 @@ void attend_in_parts(const Attention& call, const MaskSummary& summary, int part
     // Heads come innermost: where they are stored side by side, they then share pages.
     const int kv_head = task % call.kv_heads, part = task / call.kv_heads % parts;
     const int64_t index = task / call.kv_heads / parts * call.kv_heads + kv_head;
-    const Problem problem(call, summary, index, 0, 1);
+    Problem problem(call, summary, index, 0, 1);
     const Span visible = problem.sequence.keys_of_any({0, problem.sequence.queries});
     const int skipped = visible.begin / kKeyBlock;
     const Share blocks(greater(ceil_div(visible.end, kKeyBlock) - skipped, 0), part, parts);
     const Span range{int(skipped + blocks.begin) * kKeyBlock,
                      int(skipped + blocks.end) * kKeyBlock};
     if (range.size() == kKeyBlock && kv_head + 1 < call.kv_heads) {
+      problem.next_task_is_next_head = true;
       problem.prefetch_keys(kv_head + 1, range.within(visible));
     }
     Scratch scratch;
@@ -205,7 +213,9 @@ int key_parts(const Attention& call, int threads) {
                               : call.keys;
   const int64_t keys = lesser(longest, call.keys);
   // A few queries are bound by memory, which is best read in the order in which it lies.
-  const bool heads_side_by_side = call.kv_heads > 1 && call.k.head_stride < call.k.row_stride;
+  const bool small_pages = call.pages && call.pages.size <= kKeyBlock;
+  const bool heads_side_by_side =
+      call.kv_heads > 1 && (call.k.head_stride < call.k.row_stride || small_pages);
   if (!call.query_offsets && heads_side_by_side && group_rows <= kMemoryBoundRows)
     return ceil_div(keys, kKeyBlock);
   return pieces_for(busy_problems(call), threads, keys / kKeyBlock);

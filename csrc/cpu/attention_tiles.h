@@ -61,6 +61,7 @@ class Problem {
   const int kv_head, group;
   const bool few_rows, in_bf16;
   mutable Prefetcher ahead;
+  bool next_task_is_next_head = false;
 
   // Threads take neighbouring problems, so a short one fetches the next one's rows as it works.
   void prefetch_successor(std::initializer_list<const View*> by_key,
@@ -156,10 +157,21 @@ class Problem {
   }
 
   void prefetch_keys(int head, Span keys) const {
+    if (few_rows) return;  // they prefetch as they read
     for (const View* view : {&call.k, &call.v})
       for_each_run(*view, head, keys, [&](const Matrix& rows, Span run) FF_LAMBDA {
         ahead.queue(rows, run.size(), view->width);
       });
+  }
+
+  // How many bytes lie between the rows that start at `key` and those that are read a while later.
+  int64_t lead_of(const View& view, const Matrix& rows, int key) const {
+    if (next_task_is_next_head) return view.head_stride * size_of(view.dtype);
+    int64_t lead = 0;
+    if (const int later_key = key + kStreamedKeys; later_key < sequence.keys)
+      for_each_run(view, kv_head, {later_key, later_key + 1},
+                   [&](const Matrix& later, Span) FF_LAMBDA { lead = later.data - rows.data; });
+    return lead;
   }
 
   void prefetch_scores(const View& view, const Tile& tile, Span keys) const {
@@ -259,6 +271,25 @@ class KeyBlock {
   }
   void prepare_products(Span keys) const {
     if (!by_dots_) transpose(rows_, keys.size(), width_, columns_);
+  }
+
+  // Calls body(part of the keys, where it starts among them) with that part loaded. A few rows
+  // read each key once, so they take the keys where they lie, or convert a few at a time.
+  template <class Body>
+  FF_INLINE void for_each_part(const View& view, Span keys, Body body) {
+    if (!by_dots_) return body(keys, 0);
+    problem_.for_each_run(view, problem_.kv_head, keys, [&](const Matrix& source, Span run) {
+      for (int key = run.begin; key < run.end; key += kStreamedKeys) {
+        const Span part{key, lesser(key + kStreamedKeys, run.end)};
+        const Matrix rows = source.from(key - run.begin);
+        const int64_t lead = problem_.lead_of(view, rows, key);
+        first_ = key;
+        rows_ = view_or_pack(rows, part.size(), width_, spare_, lead);
+        problem_.ahead.lead = rows_.data == spare_.data ? 0 : lead;
+        body(part, key - keys.begin);
+      }
+    });
+    problem_.ahead.lead = 0;
   }
 
   Panel rows(Span keys) const { return rows_.from(keys.begin - first_); }

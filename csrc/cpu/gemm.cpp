@@ -13,12 +13,15 @@ struct Singles {
 };
 
 template <class Lane, int Rows, int Vectors>
-FF_INLINE void micro_gemm(Factor a, Panel b, int depth, Panel c, Product product) {
+FF_INLINE void micro_gemm(Factor a, Panel b, int depth, Panel c, Product product, int64_t lead) {
   Floats sums[Rows][Vectors] = {};
 #pragma GCC unroll 2
   for (int step = 0; step < depth; ++step, a.data += a.depth_stride, b.data += b.stride) {
     Floats right[Vectors];
     unrolled<Vectors>([&](auto v) FF_LAMBDA { right[v] = load(b.data + v * kLanes); });
+    if constexpr (Rows <= 4)
+      for (int column = 0; column < Vectors * kLanes; column += 16)
+        prefetch_beyond(b.data + column, lead);
     unrolled<Rows>([&](auto r) FF_LAMBDA {
       const Floats left = splat(a.data[r * a.row_stride]);
       unrolled<Vectors>(
@@ -58,7 +61,7 @@ __attribute__((noinline)) void gemm_strips(const Factor& a, Panel b, int strips,
       // A lone strip reads b straight from memory, and must ask for as much as it uses.
       ahead.issue(depth * Vectors *
                   (strips == 1 && Rows < kMicroRows ? 4 * kLanes : kPrefetchBytesPerStep));
-      micro_gemm<Lane, Rows, Vectors>(rows, b, depth, c.from(strip * Rows), product);
+      micro_gemm<Lane, Rows, Vectors>(rows, b, depth, c.from(strip * Rows), product, ahead.lead);
     }
     b.data += Vectors * kLanes;
     c.data += Vectors * kLanes;
@@ -73,6 +76,7 @@ template <int Rows>
 FF_INLINE void micro_dots(Panel a, Panel b, int count, int depth, float scale, Panel c,
                           Prefetcher& ahead, int bytes_ahead) {
   Floats partial[Rows][kLanes];
+  const int64_t lead = ahead.lead;
   for (int first = 0; first < kLanes; first += 4) {
     const float* four[4];
     unrolled<4>([&](auto i) FF_LAMBDA { four[i] = b.row(lesser(first + i, count - 1)); });
@@ -81,6 +85,7 @@ FF_INLINE void micro_dots(Panel a, Panel b, int count, int depth, float scale, P
     for (int step = 0; step < depth; step += kLanes) {
       unrolled<4>([&](auto i) FF_LAMBDA {
         const Floats right = load(four[i] + step);
+        prefetch_beyond(four[i] + step, lead);
         unrolled<Rows>([&](auto r) FF_LAMBDA {
           sums[r][i] = multiply_add(load(a.row(r) + step), right, sums[r][i]);
         });

@@ -1,6 +1,7 @@
 #include "cpu/panel.h"
 
 #include "cpu/elements.h"
+#include "cpu/prefetch.h"
 
 namespace ff {
 
@@ -9,11 +10,13 @@ void zero(Panel panel, int64_t rows, int width) {
     std::memset(panel.data, 0, 4 * ((rows - 1) * panel.stride + round_up(width, kLanes)));
 }
 
-void pack(const Matrix& source, int rows, int width, Panel target) {
+void pack(const Matrix& source, int rows, int width, Panel target, int64_t lead) {
   with_element(source.dtype, [&]<class Element>(Element) FF_LAMBDA {
     for (int r = 0; r < rows; ++r) {
       const Row<Element> from(source, r);
       float* to = target.row(r);
+      for (int offset = 0; lead && offset < width * size_of(source.dtype); offset += 64)
+        prefetch_beyond(source.from(r).data + offset, lead);
       for_each_vector(0, width, [&](int column, auto count) FF_LAMBDA {
         store(to + column, from.read(column, count));
       });
@@ -21,10 +24,10 @@ void pack(const Matrix& source, int rows, int width, Panel target) {
   });
 }
 
-Panel view_or_pack(const Matrix& source, int rows, int width, Panel spare) {
+Panel view_or_pack(const Matrix& source, int rows, int width, Panel spare, int64_t lead) {
   if (source.dtype == DType::kFloat32 && source.column_stride == 1 && width % kLanes == 0)
     return {source.row<float>(0), source.row_stride};
-  pack(source, rows, width, spare);
+  pack(source, rows, width, spare, lead);
   return spare;
 }
 

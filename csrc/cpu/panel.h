@@ -24,9 +24,10 @@ inline Panel make_panel(Scratch& scratch, int64_t rows, int width) {
 
 void zero(Panel panel, int64_t rows, int width);
 // Matrices go by reference: copying one just after its fields were written stalls the processor.
-void pack(const Matrix& source, int rows, int width, Panel target);
+// With a `lead`, it prefetches that many bytes beyond what it reads.
+void pack(const Matrix& source, int rows, int width, Panel target, int64_t lead = 0);
 // The source itself if it already is a panel, else a packed copy in `spare`.
-Panel view_or_pack(const Matrix& source, int rows, int width, Panel spare);
+Panel view_or_pack(const Matrix& source, int rows, int width, Panel spare, int64_t lead = 0);
 // target[column][row] = source[row][column]
 void transpose(Panel source, int rows, int width, Panel target);
 // Row r is multiplied by scales[r * scale_step].

@@ -7,8 +7,17 @@
 
 namespace ff {
 
+// Asks for what lies `lead` bytes beyond an address that is being read.
+FF_INLINE void prefetch_beyond(const void* address, int64_t lead) {
+  __builtin_prefetch(static_cast<const char*>(address) + lead, 0, 2);
+}
+
 class Prefetcher {
  public:
+  // A product with few rows hardly computes, and a burst from the queue would stall it. With a
+  // lead, it asks for one later line with each line of its right factor that it reads.
+  int64_t lead = 0;
+
   // This is only a hint, so what does not fit in the queue is dropped.
   FF_INLINE void queue(const Matrix& matrix, int rows, int width) {
     if (!matrix || matrix.column_stride != 1 || rows <= 0 || last_ - first_ == kCapacity) return;

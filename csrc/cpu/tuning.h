@@ -24,6 +24,8 @@ constexpr int kChunkTiles = 22;
 constexpr int kCellKeys = 16;
 // Up to this many query rows, dot products beat transposing the keys.
 constexpr int kFewRows = 8;
+// They then read this many keys at a time, and prefetch as many.
+constexpr int kStreamedKeys = 32;
 // Up to this many, the forward pass mostly waits for the keys and values to arrive.
 constexpr int kMemoryBoundRows = 24;
 // Bytes prefetched for each vector of the right factor that a register tile reads: about what
