@@ -64,6 +64,8 @@ def activate(name):
     with ExitStack() as stack, ff.use_backend(family):
         if variant:
             stack.enter_context(_variant(family, variant))
+            # A plan may hold another variant's library, or what another chip declined.
+            stack.enter_context(mock.patch.dict(dispatch.plans, clear=True))
         if family == "cuda":
             stack.enter_context(mock.patch.dict(globals(), attention_dtype=torch.bfloat16))
         if device_of(name) != "cpu":

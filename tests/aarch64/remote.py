@@ -59,6 +59,10 @@ class RemoteModule:
     def __getitem__(self, name):
         return partial(self.call, name)
 
+    def shortcut(self, *_):
+        """A shortcut holds addresses of this process, so it sends every call the whole way."""
+        return lambda *tensors: False
+
     def call(self, name, *values):
         storages = {
             x.untyped_storage().data_ptr(): x.untyped_storage()
