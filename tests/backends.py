@@ -28,7 +28,7 @@ ALL = os.environ["BACKENDS"].split(",") if "BACKENDS" in os.environ else DEFAULT
 KERNELS = [name for name in ALL if name != "reference"]
 SLOW = [name for name in ALL if "-sm_" in name or (name == "triton" and not GPU)]
 NEED_TRITONS_COMPILER = ["ptx/test_calibration.py", "ptx/test_triton.py"]
-# The widest dtype in which the active backend has attention.
+# For attention on the active backend, where a test names none.
 attention_dtype = torch.float32
 
 
@@ -45,7 +45,6 @@ def _other_library(variant):
 
 def _variant(family, variant):
     if family == "cpu":
-        dispatch.plans.clear()  # shortcuts hold functions of the other library
         return mock.patch.dict(vars(BACKENDS["cpu"]), library=_other_library(variant))
     if family == "triton":
         from ptx import triton_jit
@@ -66,7 +65,8 @@ def activate(name):
             stack.enter_context(_variant(family, variant))
             # A plan may hold another variant's library, or what another chip declined.
             stack.enter_context(mock.patch.dict(dispatch.plans, clear=True))
-        if family == "cuda":
+        # Triton takes three times as long to compile its fp32 attention.
+        if family == "cuda" or variant.startswith("sm_"):
             stack.enter_context(mock.patch.dict(globals(), attention_dtype=torch.bfloat16))
         if device_of(name) != "cpu":
             stack.enter_context(torch.device(device_of(name)))

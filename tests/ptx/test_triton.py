@@ -12,10 +12,8 @@ import ptx
 from fusedformer.testing.check import CASES, run_check
 from ptx import executor, triton_jit
 
-NOT_TRITONS = ["linear", "attention, cache and ALiBi", "attention, pages", "RMS norm", "rotary"]
-NOT_TRITONS += ["SwiGLU", "GeGLU", "cross-entropy"]
 # Attention compiles to other instructions on each chip, and the rest to nearly the same.
-RUNS = [("sm_90", case, torch.bfloat16) for case in CASES if case not in NOT_TRITONS]
+RUNS = [("sm_90", case, torch.bfloat16) for case in CASES if case != "linear"]
 RUNS += [("sm_80", case, torch.float16) for case in ("attention, causal", "attention, packed")]
 
 
@@ -51,8 +49,8 @@ def test_in_a_kernel_the_executor_catches(pattern, replacement, message):
 
 @pytest.mark.parametrize(
     ("method", "message"),
-    [("get_current_stream", "another stream")],
-    ids=["a null stream"],
+    [("get_current_stream", "another stream"), ("set_current_device", "another device")],
+    ids=["a null stream", "a missing device guard"],
 )
 def test_in_a_launch_the_executor_catches(method, message):
     with backends.activate("triton-sm_90"):
