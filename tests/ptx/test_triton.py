@@ -25,7 +25,9 @@ def test_the_cases_of_the_check_command(chip, case, dtype):
 
 
 def attend():
-    check("attention", qkv(1, 1, 40, 70, dtype=torch.bfloat16, scale=1e5), scale=0.3)
+    """A negative scale is applied before the maximum is taken off, where fusing would be fatal."""
+    inputs = qkv(1, 1, 64, 128, dtype=torch.bfloat16, scale=1e5)
+    check("attention", {name: x.detach() for name, x in inputs.items()}, scale=-0.3)
 
 
 @pytest.mark.parametrize(
