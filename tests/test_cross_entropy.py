@@ -164,3 +164,11 @@ def test_the_backward_pass_keeps_the_backend_of_the_forward():
     with mock.patch.object(torch_ops, "cross_entropy", wraps=torch_ops.cross_entropy) as spy:
         losses.sum().backward()
     spy.assert_called_once()
+
+
+def test_a_second_backward_pass_gives_the_same():
+    inputs = leaf(6, 4), leaf(5, 4)
+    loss = ff.linear_cross_entropy(*inputs, torch.arange(6) % 5) * 3
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, inputs, retain_graph=True) for _ in "12")
+    )

@@ -158,7 +158,7 @@ void finish(const Problem& problem, const Chunk& chunk, const Running& running) 
 
 void attend_whole(const Problem& problem) {
   problem.prefetch_successor({&problem.call.k, &problem.call.v},
-                             {&problem.call.q, &problem.call.out});
+                             {&problem.call.q, &problem.call.out}, true);
   Scratch scratch;
   Forward forward(problem, scratch);
   const Running running(scratch, problem.most_chunk_rows(), problem.call.value_dim);
@@ -178,14 +178,14 @@ void attend_in_parts(const Attention& call, const MaskSummary& summary, int part
     // Heads come innermost: where they are stored side by side, they then share pages.
     const int kv_head = task % call.kv_heads, part = task / call.kv_heads % parts;
     const int64_t index = task / call.kv_heads / parts * call.kv_heads + kv_head;
-    Problem problem(call, summary, index, 0, 1);
+    const Problem problem(call, summary, index, 0, 1);
     const Span visible = problem.sequence.keys_of_any({0, problem.sequence.queries});
     const int skipped = visible.begin / kKeyBlock;
     const Share blocks(greater(ceil_div(visible.end, kKeyBlock) - skipped, 0), part, parts);
     const Span range{int(skipped + blocks.begin) * kKeyBlock,
                      int(skipped + blocks.end) * kKeyBlock};
     if (range.size() == kKeyBlock && kv_head + 1 < call.kv_heads) {
-      problem.next_task_is_next_head = true;
+      problem.successor = index + 1;
       problem.prefetch_keys(kv_head + 1, range.within(visible));
     }
     Scratch scratch;

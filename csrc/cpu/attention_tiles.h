@@ -61,17 +61,21 @@ class Problem {
   const int kv_head, group;
   const bool few_rows, in_bf16;
   mutable Prefetcher ahead;
-  bool next_task_is_next_head = false;
+  // The problem whose keys follow these in this thread's work, if it is known.
+  mutable int64_t successor = -1;
 
   // Threads take neighbouring problems, so a short one fetches the next one's rows as it works.
   void prefetch_successor(std::initializer_list<const View*> by_key,
-                          std::initializer_list<const View*> by_query) const {
+                          std::initializer_list<const View*> by_query, bool streams = false) const {
     const bool same_sequence = kv_head + 1 < call.kv_heads;
     if (!same_sequence && sequence_index_ + 1 == call.sequences) return;
     const Sequence next = same_sequence ? sequence : sequence_at(call, sequence_index_ + 1);
     if (call.pages || next.keys > kKeyBlock || int64_t(group) * next.queries > kKeyBlock) return;
     const int head = same_sequence ? kv_head + 1 : 0;
-    for (const View* view : by_key) ahead.queue(next.key_rows(*view, head), next.keys, view->width);
+    if (few_rows && streams) successor = sequence_index_ * call.kv_heads + kv_head + 1;
+    else
+      for (const View* view : by_key)
+        ahead.queue(next.key_rows(*view, head), next.keys, view->width);
     for (const View* view : by_query)
       for (int member = 0; member < group; ++member)
         ahead.queue(next.query_rows(*view, head * group + member), next.queries, view->width);
@@ -166,7 +170,10 @@ class Problem {
 
   // How many bytes lie between the rows that start at `key` and those that are read a while later.
   int64_t lead_of(const View& view, const Matrix& rows, int key) const {
-    if (next_task_is_next_head) return view.head_stride * size_of(view.dtype);
+    if (successor >= 0 && successor / call.kv_heads == sequence_index_)
+      return view.head_stride * size_of(view.dtype);
+    if (successor >= 0)
+      return sequence_at(call, sequence_index_ + 1).key_rows(view, 0).from(key).data - rows.data;
     int64_t lead = 0;
     if (const int later_key = key + kStreamedKeys; later_key < sequence.keys)
       for_each_run(view, kv_head, {later_key, later_key + 1},

@@ -9,7 +9,7 @@ namespace ff {
 
 // Asks for what lies `lead` bytes beyond an address that is being read.
 FF_INLINE void prefetch_beyond(const void* address, int64_t lead) {
-  __builtin_prefetch(static_cast<const char*>(address) + lead, 0, 2);
+  if (lead) __builtin_prefetch(static_cast<const char*>(address) + lead, 0, 2);
 }
 
 class Prefetcher {

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fusedformer.kernels.backends import reference
 from fusedformer.kernels.backends.calls import Description, LossCall
@@ -55,9 +56,9 @@ class _Loss(Op):
         # The divergence is read off the gradient of `hidden`.
         hidden_gradient = call.hidden_gradient or call.consistency > 0
         return (
-            hidden.new_zeros(() if call.summed else call.target.shape, dtype=wide),
+            hidden.new_empty(() if call.summed else call.target.shape, dtype=wide),
             hidden.new_zeros(hidden.shape, dtype=wide) if hidden_gradient else None,
-            weight.new_zeros(weight.shape, dtype=wide) if call.weight_gradient else None,
+            weight.new_empty(weight.shape, dtype=wide) if call.weight_gradient else None,
             weight.new_zeros(weight.shape[0], dtype=wide) if call.bias_gradient else None,
         )
 
@@ -73,16 +74,19 @@ class _Loss(Op):
 
     def remember(self, ctx: Any, call: LossCall, outputs: tuple) -> None:
         ctx.mark_non_differentiable(*(x for x in outputs[1:] if x is not None))
-        save_call(ctx, call, *outputs[1:])
+        save_call(ctx, call)
+        ctx.taken = outputs[1:]
 
     def gradients(self, ctx: Any, *d_outputs: Any) -> tuple:
-        d_loss, (call, *taken) = d_outputs[0], saved_call(ctx)
+        d_loss, (call,) = d_outputs[0], saved_call(ctx)
         wanted = ctx.needs_input_grad[:3]
         if needs_plain_backward(d_loss):
             return pull_back(reference.loss, call, wanted, (d_loss,))
-        pairs = list(zip(taken, wanted, strict=True))
+        # The gradients are handed over and not copied, so a second backward pass sweeps again.
+        pairs, ctx.taken = list(zip(ctx.taken, wanted, strict=True)), (None,) * 3
         if call.summed and all(x is not None for x, want in pairs if want):
-            return tuple(x * d_loss if want else None for x, want in pairs)
+            scaled = Tensor.mul_ if type(d_loss) is Tensor else Tensor.mul
+            return tuple(scaled(x, d_loss) if want else None for x, want in pairs)
         again = call._replace(
             row_scales=d_loss.expand(call.target.shape),
             hidden_gradient=wanted[0],

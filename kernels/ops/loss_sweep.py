@@ -17,7 +17,7 @@ _FP16_GAIN = 2.0**14
 
 
 class Gradients(NamedTuple):
-    """Zeroed buffers in fp32 or wider, or None for what is not wanted."""
+    """Buffers in fp32 or wider, or None for what is not wanted. All but `weight` are zeroed."""
 
     hidden: Tensor | None
     weight: Tensor | None
@@ -35,18 +35,18 @@ class _Products:
     def logits(self, call: LinearCall) -> Tensor:
         return LINEAR.on("cpu", call) if self._on_kernel else torch_ops.linear(call)
 
-    def add(self, total: Tensor, a: Tensor, b: Tensor) -> None:
-        """total += a @ b, with no sum held in fp16."""
+    def into(self, total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
+        """total = or += a @ b, with no sum held in fp16."""
         if self._on_kernel:
-            CPU.add_linear(LinearCall(a, b.T, None, 0), total)
+            (CPU.add_linear if add else CPU.linear)(LinearCall(a, b.T, None, 0), total)
         elif a.dtype == total.dtype:
-            total.addmm_(a, b)
-        elif a.is_cuda:
-            torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+            total.addmm_(a, b, beta=int(add))
         elif a.dtype == torch.bfloat16:
-            total += a @ b
+            (total.add_ if add else total.copy_)(a @ b)
+        elif a.is_cuda:
+            (total.add_ if add else total.copy_)(torch.mm(a, b, total.dtype))
         else:
-            total.addmm_(a.float(), b.float())
+            total.addmm_(a.float(), b.float(), beta=int(add))
 
 
 def _less_twin(rows: Tensor) -> Tensor:
@@ -79,6 +79,8 @@ def _sweep_all(backend: str, call: LossCall, gradients: Gradients, scored: Tenso
     hidden, weight = call.hidden, call.weight
     losses = hidden.new_zeros(len(hidden), dtype=torch.promote_types(hidden.dtype, torch.float32))
     if not len(hidden) or not len(weight):
+        if gradients.weight is not None:
+            gradients.weight.zero_()
         return losses
     kernels: Any = BACKENDS.get(backend, torch_ops)
     products, target = _Products(backend, call), call.target.where(scored, 0).contiguous()
@@ -103,9 +105,9 @@ def _sweep_all(backend: str, call: LossCall, gradients: Gradients, scored: Tenso
         )
         kernels.cross_entropy(chunk, losses[rows])
         if gradients.hidden is not None:
-            products.add(gradients.hidden[rows], logits, weight)
+            products.into(gradients.hidden[rows], logits, weight, False)
         if gradients.weight is not None:
-            products.add(gradients.weight, logits.T, inputs[rows])
+            products.into(gradients.weight, logits.T, inputs[rows], start > 0)
         if gradients.bias is not None:
             gradients.bias.add_(logits.sum(0, dtype=losses.dtype))
     for gradient in wanted if unit is not None else ():
