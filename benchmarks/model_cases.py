@@ -1,4 +1,4 @@
-"""Training and translating, beside other programs with the same weights."""
+"""Training, beside other programs with the same weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,10 +12,8 @@ import fusedformer as ff
 from fusedformer.benchmarks.race import OURS, Case, Race, Skipped
 from fusedformer.benchmarks.stock import StockTransformer
 from fusedformer.benchmarks.timing import Session, Work
-from fusedformer.benchmarks.translation_peers import Searcher, in_ctranslate2, in_transformers
 from fusedformer.transformer import Packed, Transformer, TransformerConfig
-from fusedformer.transformer.decoding.search import Hypothesis, Search, beam_search
-from fusedformer.transformer.model.special_tokens import BEGIN, END, UNKNOWN
+from fusedformer.transformer.model.special_tokens import BEGIN, END
 from fusedformer.transformer.training.trainer import make_optimiser
 
 _VOCABULARY = 10000
@@ -87,83 +85,6 @@ def _training(preset: str, tokens: int, session: Session) -> Race:
     return Race(runners, len(labels.tokens), "tokens/s")  # type: ignore[arg-type]
 
 
-def _greedy(preset: str, sentences: int, session: Session) -> Race:
-    """Greedy, for as many tokens as the source has. `nn.Transformer` has no cache."""
-    model = (
-        Transformer(TransformerConfig.preset(preset, vocab_size=_VOCABULARY))
-        .to(session.device)
-        .eval()
-    )
-    length = 16
-    source = _sentences(np.full(sentences, length), session.device)
-
-    def ours() -> Tensor:
-        found = beam_search(model, source, Search(beam=1, extra_length=0))
-        return torch.tensor([best[0].tokens for best in found])
-
-    def theirs() -> Work:
-        stock, padded, padding = (
-            StockTransformer(model).eval(),
-            source.pad(source.tokens),
-            ~source.exists(),
-        )
-
-        @torch.inference_mode()
-        def greedy() -> Tensor:
-            memory, history = stock.encode(padded, padding), padded.new_full((sentences, 1), BEGIN)
-            for _ in range(length - 1):
-                logits = F.linear(stock.decode(history, memory, padding)[:, -1], stock.embedding)
-                logits[:, [UNKNOWN, BEGIN, END]] = -torch.inf
-                history = torch.cat((history, logits.argmax(-1, keepdim=True)), 1)
-            return history[:, 1:].cpu()
-
-        return greedy
-
-    expected = ours()
-    return Race(
-        {OURS: lambda: ours, "nn.Transformer": theirs},
-        expected.numel(),
-        "tokens/s",
-        error=lambda name, tokens: float((tokens != expected).float().mean()),
-    )
-
-
-def _beam_search(preset: str, sentences: int, session: Session) -> Race:
-    """Beam 4 in fp32, for as many tokens as the source has."""
-    model = Transformer(TransformerConfig.preset(preset, vocab_size=_VOCABULARY))
-    model.to(session.device).eval()
-    length = 16
-    sources = (
-        _sentences(np.full(sentences, length), session.device).tokens.view(-1, length).tolist()
-    )
-
-    def search(n_best: int) -> list[list[Hypothesis]]:
-        settings = Search(extra_length=0, n_best=n_best)
-        return beam_search(model, Packed.of(sources, session.device), settings)
-
-    def ours() -> list[list[int]]:
-        return [best[0].tokens for best in search(1)]
-
-    def theirs(convert: Callable[[Transformer], Searcher]) -> Work:
-        return partial(convert(model), sources, Search().beam, length - 1, length - 1)
-
-    # Our last step also scores the end token, which may reorder the final beams.
-    finalists = [[found.tokens for found in best] for best in search(Search().beam)]
-
-    def error(name: str, translations: list[list[int]]) -> float:
-        return float(
-            np.mean([x not in own for x, own in zip(translations, finalists, strict=True)])
-        )
-
-    runners: dict[str, Callable[[], Work]] = {
-        OURS: lambda: ours,
-        "CTranslate2": partial(theirs, in_ctranslate2),
-        "CTranslate2, a batch a thread": partial(theirs, partial(in_ctranslate2, split=True)),
-        "transformers": partial(theirs, in_transformers),
-    }
-    return Race(runners, sentences * (length - 1), "tokens/s", error=error)
-
-
 def _loss(tokens: int, session: Session) -> Race:
     """`linear_cross_entropy` at the size of the paper's base model."""
     config = TransformerConfig()
@@ -191,19 +112,11 @@ def cases(session: Session) -> list[Case]:
     def training(preset: str, tokens: int) -> Case:
         return Case(f"train {preset}", f"{tokens} tokens", partial(_training, preset, tokens))
 
-    def translating(name: str, race: Callable[..., Race], preset: str, count: int) -> Case:
-        shape = f"{count} sentence{'s' * (count > 1)}"
-        return Case(f"translate {preset}, {name}", shape, partial(race, preset, count))
-
-    quick = [training("tiny", 4096 * scale), translating("greedy", _greedy, "tiny", 64 * scale)]
+    quick = [training("tiny", 4096 * scale)]
     if session.quick:
         return quick
     return [
         *quick,
-        translating("beam 4", _beam_search, "tiny", 64 * scale),
-        translating("beam 4, alone", _beam_search, "tiny", 1),
         training("base", 16384 if session.on_gpu else 1024),
-        translating("beam 4", _beam_search, "base", 16 * scale),
-        translating("beam 4, alone", _beam_search, "base", 1),
         Case("loss of base", f"{2048 * scale} x 37,000", partial(_loss, 2048 * scale)),
     ]

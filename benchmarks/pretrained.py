@@ -19,15 +19,15 @@ WHISPER = "openai/whisper-tiny"
 Loaded = tuple[Any, dict[str, Any]]
 
 
-def lines(session: Session, count: int) -> list[str]:
-    """The first sentences of the user's file, or of Multi30k's English validation set."""
+def lines(session: Session, count: int, default: str = "val.en") -> list[str]:
+    """The first sentences of the user's file, or of a file of Multi30k."""
     path = session.text
     if path is None:
         try:
             multi30k.download(multi30k.default_folder())
         except InputError as error:
             raise Skipped(f"{error}; pass --text") from None
-        path = multi30k.default_folder() / "val.en"
+        path = multi30k.default_folder() / default
     with path.open(encoding="utf-8") as file:
         found = list(islice(filter(None, map(str.strip, file)), count))
     if not found:

@@ -48,10 +48,17 @@ _SECTIONS = {
     "model": (
         "The Transformer",
         "Against the same weights in other programs, with a vocabulary of 10,000. Training is a "
-        "whole step on a batch sorted by length, as suits padding. Each translation has 15 tokens, "
-        "and its error is the share that differ; `nn.Transformer` has no cache, so it recomputes "
-        "each prefix. CTranslate2 runs in a second process, whose memory is not measured. The "
-        "last row is `linear_cross_entropy` alone.",
+        "whole step on a batch sorted by length, as suits padding. The last row is "
+        "`linear_cross_entropy` alone.",
+    ),
+    "translation": (
+        "Translating",
+        "Beam 4 and fp32 unless noted. The trained rows go from text to text, with the model of "
+        "`--run` on Multi30k's test2016. The others have untrained weights, a vocabulary of 10,000 "
+        "and 15 tokens a translation. CTranslate2 has the exported model at the same precision, in "
+        "a second process whose memory is not measured; its layouts are workers x threads. The "
+        "error compares the losses of two programs' translations under the fp32 model. "
+        "`nn.Transformer` has no cache, and its error is the share of tokens that differ.",
     ),
     "drop_in": (
         "Drop-ins",

@@ -18,6 +18,7 @@ from fusedformer.benchmarks import (
     random_shapes,
     row_cases,
     scaling,
+    translation_cases,
 )
 from fusedformer.benchmarks.race import Case, run_case
 from fusedformer.benchmarks.timing import Session, bounded_memory, describe_failure
@@ -31,6 +32,7 @@ RACES: dict[str, Callable[[Session], list[Case]]] = {
     "layer_norm": row_cases.norm_cases,
     "blocks": block_cases.cases,
     "model": model_cases.cases,
+    "translation": translation_cases.cases,
     "drop_in": drop_in_cases.cases,
 }
 SWEEPS: dict[str, Callable[[Session], dict[str, Any]]] = {

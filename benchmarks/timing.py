@@ -23,6 +23,7 @@ class Session(NamedTuple):
     device: torch.device
     quick: bool
     text: Path | None = None  # sentences for the pretrained models, one a line
+    run: Path | None = None  # a trained model that translates them
 
     @property
     def on_gpu(self) -> bool:

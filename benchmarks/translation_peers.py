@@ -1,7 +1,4 @@
-"""A model's weights in other translation programs.
-
-Each function takes the model and gives one that beam-searches lists of tokens.
-"""
+"""A model's weights in other translation programs."""
 
 import tempfile
 from collections.abc import Callable
@@ -9,21 +6,23 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import sentencepiece
 import torch
 from torch import nn
 
 from fusedformer.transformer import Transformer
+from fusedformer.transformer.data.tokenizer import Tokenizer
 from fusedformer.transformer.export import ctranslate2_format, transformers_format
 from fusedformer.transformer.files import write_files
 from fusedformer.transformer.model.special_tokens import BEGIN, END
 
 # search(sources, beam, fewest tokens, most tokens)
-Searcher = Callable[[list[list[int]], int, int, int], list[list[int]]]
+PeerSearch = Callable[[list[list[int]], int, int, int], list[list[int]]]
 
 
-def in_transformers(model: Transformer) -> Searcher:
+def in_transformers(model: Transformer) -> PeerSearch:
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -45,43 +44,90 @@ def in_transformers(model: Transformer) -> Searcher:
     return search
 
 
+class Layout(NamedTuple):
+    """How CTranslate2 uses the processor."""
+
+    workers: int  # each takes batches of its own
+    threads: int  # of each worker
+    batch: int  # the most sentences in a batch
+
+
+class _Setup(NamedTuple):
+    folder: str
+    device: str
+    precision: str
+    layout: Layout
+
+
 @cache
-def _ctranslate2_translator(folder: str, device: str, workers: int, threads: int) -> Any:
+def _translator(setup: _Setup) -> Any:
     import ctranslate2
 
     return ctranslate2.Translator(
-        folder, device, compute_type="float32", inter_threads=workers, intra_threads=threads
+        setup.folder,
+        setup.device,
+        compute_type={"fp32": "float32", "int8": "int8"}[setup.precision],
+        inter_threads=setup.layout.workers,
+        intra_threads=setup.layout.threads,
     )
 
 
-def _ctranslate2_search(
-    setup: tuple, sources: list[list[int]], beam: int, fewest: int, most: int
-) -> list[list[int]]:
-    translator = _ctranslate2_translator(*setup)
-    found = translator.translate_batch(
-        # The exported model adds the end token itself.
-        [list(map(str, tokens[:-1])) for tokens in sources], beam_size=beam,
-        min_decoding_length=fewest, max_decoding_length=most,
-        max_batch_size=-(-len(sources) // translator.num_translators),
-    )  # fmt: skip
-    return [list(map(int, result.hypotheses[0])) for result in found]
+@cache
+def _pieces(folder: str) -> Any:
+    return sentencepiece.SentencePieceProcessor(f"{folder}/tokenizer.model")
 
 
-def in_ctranslate2(model: Transformer, split: bool = False) -> Searcher:
-    """With `split`, each thread takes its own share of the sentences.
+def _search_pieces(
+    setup: _Setup, sources: list[list[str]], beam: int, fewest: int, most: int
+) -> list[list[str]]:
+    found = _translator(setup).translate_batch(
+        sources,
+        beam_size=beam,
+        min_decoding_length=fewest,
+        max_decoding_length=most,
+        max_batch_size=setup.layout.batch,
+    )
+    return [result.hypotheses[0] for result in found]
+
+
+def _translate(setup: _Setup, calls: list[list[str]], beam: int, extra_length: int) -> list[str]:
+    pieces, found = _pieces(setup.folder), []
+    for lines in calls:
+        sources = [pieces.encode(line, out_type=str) for line in lines]
+        most = max(map(len, sources)) + extra_length
+        found += map(pieces.decode, _search_pieces(setup, sources, beam, 1, most))
+    return found
+
+
+class CTranslate2:
+    """The exported model. Without a tokenizer, its pieces are the tokens' numbers.
 
     It runs in a process of its own: beside a second team of OpenMP threads, torch's and its own
     stop spinning between calls, and both programs slow down several-fold.
     """
-    folder = tempfile.TemporaryDirectory()
-    vocabulary = ctranslate2_format.vocabulary_files(list(map(str, range(model.config.vocab_size))))
-    write_files(Path(folder.name), ctranslate2_format.model_files(model) | vocabulary)
-    threads = torch.get_num_threads()
-    layout = (threads, 1) if split else (1, threads)
-    process = ProcessPoolExecutor(1, get_context("spawn"))
 
-    def search(*arguments: Any) -> list[list[int]]:
-        setup = (folder.name, model.embedding.device.type, *layout)
-        return process.submit(_ctranslate2_search, setup, *arguments).result()
+    def __init__(
+        self, model: Transformer, tokenizer: Tokenizer | None, precision: str, layout: Layout
+    ) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        files = ctranslate2_format.model_files(model)
+        if tokenizer is None:
+            numbers = list(map(str, range(model.config.vocab_size)))
+            files |= ctranslate2_format.vocabulary_files(numbers)
+        else:
+            files |= ctranslate2_format.tokenizer_files(tokenizer, model.config)
+        write_files(Path(self._folder.name), files)
+        self._setup = _Setup(self._folder.name, model.embedding.device.type, precision, layout)
+        self._process = ProcessPoolExecutor(1, get_context("spawn"))
 
-    return search
+    def search(
+        self, sources: list[list[int]], beam: int, fewest: int, most: int
+    ) -> list[list[int]]:
+        # The exported model adds the end token itself.
+        pieces = [list(map(str, tokens[:-1])) for tokens in sources]
+        found = self._process.submit(_search_pieces, self._setup, pieces, beam, fewest, most)
+        return [list(map(int, row)) for row in found.result()]
+
+    def translate(self, calls: list[list[str]], beam: int, extra_length: int) -> list[str]:
+        """The whole loop over the calls runs in its process."""
+        return self._process.submit(_translate, self._setup, calls, beam, extra_length).result()

@@ -1,37 +1,15 @@
-import itertools
-
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
+from small_models import VARIATIONS, sentences, small_model
 
 from fusedformer.benchmarks.stock import StockTransformer, in_torch_names
 from fusedformer.transformer import Packed, Transformer, TransformerConfig
 from fusedformer.transformer.config import Recipe
-from fusedformer.transformer.decoding.cache import CachedDecoder
-from fusedformer.transformer.decoding.search import Search, _largest, beam_search
 from fusedformer.transformer.errors import InputError
 from fusedformer.transformer.model.layers import dropout, sinusoids
 from fusedformer.transformer.model.special_tokens import BEGIN, END, UNKNOWN
 from fusedformer.transformer.training.trainer import learning_rate
-
-VARIATIONS = [{}, {"norm": "pre"}, {"positions": "learned"}, {"heads": 3, "d_k": 5, "d_v": 12}]
-
-
-def small_model(vocab_size=40, **changes):
-    sizes = {"layers": 2, "d_model": 32, "d_ff": 48, "heads": 4, "dropout": 0.0}
-    model = Transformer(TransformerConfig(vocab_size, **sizes | changes))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.15 * torch.randn_like(parameter)
-    return model
-
-
-def sentences(*lengths, vocab_size=40):
-    return [
-        [*torch.randint(END + 1, vocab_size, (length - 1,)).tolist(), END] for length in lengths
-    ]
 
 
 def test_logits_and_gradients_equal_torch_nn(backend):
@@ -142,79 +120,3 @@ def test_the_papers_sizes_and_formulas():
 def test_bad_settings_are_named(changes):
     with pytest.raises(InputError, match=next(iter(changes))):
         TransformerConfig(**changes)
-
-
-@pytest.mark.parametrize("changes", VARIATIONS, ids=str)
-@torch.no_grad()
-def test_cached_decoding_equals_uncached(changes):
-    model, sources, beam = small_model(**changes).eval(), sentences(5, 9, 3), 3
-    decoder = CachedDecoder(model, Packed.of(sources), beam)
-    history = torch.full((3, beam, 1), BEGIN)
-    for step in range(20):
-        repeated = Packed.of([sources[index] for index in decoder.active.repeat_interleave(beam)])
-        uncached = model(repeated, Packed.of(history.flatten(0, 1).tolist())).view(
-            *history.shape, -1
-        )
-        torch.testing.assert_close(
-            decoder.step(history[..., -1]), uncached[:, :, -1], rtol=1e-4, atol=1e-4
-        )
-        parents = torch.randint(beam, history.shape[:2])
-        decoder.follow(parents)
-        history = torch.cat(
-            (history.take_along_dim(parents[..., None], 1), torch.randint(40, (*parents.shape, 1))),
-            2,
-        )
-        if step in (4, 17):
-            rows = torch.tensor([0, 2] if step == 4 else [1])
-            decoder.keep(rows)
-            history = history[rows]
-
-
-@given(seed=st.integers(0, 1000), alpha=st.sampled_from([0.0, 0.6, 3.0]))
-@torch.no_grad()
-def test_a_wide_beam_equals_exhaustive_search(seed, alpha):
-    torch.manual_seed(seed)
-    model, sources = small_model(vocab_size=6, layers=1).eval(), sentences(3, 2, vocab_size=6)
-    search = Search(beam=110, alpha=alpha, extra_length=2, n_best=3)
-    for source, found in zip(sources, beam_search(model, Packed.of(sources), search), strict=True):
-        every = [
-            [*words, END]
-            for length in range(1, len(source) + 2)
-            for words in itertools.product((3, 4, 5), repeat=length)
-        ]
-        labels = Packed.of(every)
-        losses = F.cross_entropy(
-            model(Packed.of([source] * len(every)), labels.shifted(BEGIN)),
-            labels.tokens,
-            reduction="none",
-        )
-        scores, best = (
-            -labels.pad(losses).sum(1) / ((5 + labels.offsets.diff()) / 6) ** alpha
-        ).topk(3)
-        assert [hypothesis.tokens for hypothesis in found] == [every[index][:-1] for index in best]
-        assert [hypothesis.score for hypothesis in found] == pytest.approx(
-            scores.tolist(), abs=1e-4
-        )
-
-
-@pytest.mark.parametrize("beam", [1, 4, 21])
-def test_results_do_not_depend_on_the_batch(beam):
-    model, sources, search = (
-        small_model().eval(),
-        sentences(5, 12, 2, 8),
-        Search(beam=beam, extra_length=4),
-    )
-    together = [found[0].tokens for found in beam_search(model, Packed.of(sources), search)]
-    assert together == [
-        beam_search(model, Packed.of([source]), search)[0][0].tokens for source in sources
-    ]
-    assert all(
-        1 <= len(found) <= len(source) - 1 + 4
-        for found, source in zip(together, sources, strict=True)
-    )
-
-
-@given(width=st.integers(1, 3000), count=st.integers(1, 12))
-def test_the_grouped_top_k_is_exact(width, count):
-    x = torch.randperm(3 * width).view(3, width).float()
-    torch.testing.assert_close(tuple(_largest(x, count)), tuple(x.topk(min(count, width))))

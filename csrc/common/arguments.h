@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "common/params.h"
+#include "common/recording.h"
 
 namespace ff {
 
@@ -125,14 +126,19 @@ class Arguments {
     return {array<int64_t>("seed"), int(integer("drop_threshold")), real("keep_gain")};
   }
 
-  // Comes last.
+  // One of these two comes last. A call that goes through `run` can also be recorded.
   Launch launch() {
-    const int workers = integer("workers");
+    if (open_recording) throw std::invalid_argument("this kernel cannot be recorded");
+    return checked_launch();
+  }
+  template <class Call>
+  void run(void (*kernel)(const Call&, Launch), const Call& call) {
+    if (!open_recording || !can_narrow(call)) return kernel(call, launch());
+    checked_launch();
     for (int index = 0; index < count_; ++index)
-      if (!(read_ >> index & 1) && values_[index].type_index != kTVMFFINone &&
-          values_[index].v_int64)
-        fail(name_at(index), "is not implemented");
-    return {workers, device_};
+      if (values_[index].type_index == kTVMFFITensor) open_recording->hold(values_[index].v_obj);
+    open_recording->calls.push_back(
+        [=](Part part, Launch launch) { kernel(narrowed(call, part), launch); });
   }
 
  private:
@@ -144,6 +150,15 @@ class Arguments {
   [[noreturn]] static void fail(std::string_view name, const char* problem) {
     throw std::invalid_argument("fusedformer's Python and its native library disagree: " +
                                 std::string(name) + " " + problem + "; reinstall the package");
+  }
+
+  Launch checked_launch() {
+    const int workers = integer("workers");
+    for (int index = 0; index < count_; ++index)
+      if (!(read_ >> index & 1) && values_[index].type_index != kTVMFFINone &&
+          values_[index].v_int64)
+        fail(name_at(index), "is not implemented");
+    return {workers, device_};
   }
 
   std::string_view name_at(int index) const { return {names_[index].text, names_[index].length}; }
@@ -181,15 +196,22 @@ class Arguments {
   int count_ = 0, next_ = 0, device_ = 0;
 };
 
-inline int guarded(void (*binding)(Arguments&), const TVMFFIAny* values, int count) {
+template <class Body>
+int reporting_errors(Body body) {
   try {
-    Arguments arguments(values, count);
-    binding(arguments);
+    body();
     return 0;
   } catch (const std::exception& error) {
     TVMFFIErrorSetRaisedFromCStr("RuntimeError", error.what());
     return -1;
   }
+}
+
+inline int guarded(void (*binding)(Arguments&), const TVMFFIAny* values, int count) {
+  return reporting_errors([&] {
+    Arguments arguments(values, count);
+    binding(arguments);
+  });
 }
 
 }  // namespace ff

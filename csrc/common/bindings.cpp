@@ -65,7 +65,7 @@ View read_rows(Tensor tensor, Call& call) {
 
 void bind_attention_forward(Arguments& args) {
   const Attention call = read_attention(args);
-  attention_forward(call, args.launch());
+  args.run(attention_forward, call);
 }
 
 void bind_attention_backward(Arguments& args) {
@@ -122,7 +122,7 @@ void bind_layer_norm_forward(Arguments& args) {
   call.out = rows_of(args.tensor("out"));
   call.sum = rows_of(args.optional("sum"));
   call.moments = data_of<RowMoments>(args.flat<float>("moments"));
-  layer_norm_forward(call, args.launch());
+  args.run(layer_norm_forward, call);
 }
 
 void bind_layer_norm_backward(Arguments& args) {

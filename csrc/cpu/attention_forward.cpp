@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cpu/attention_tiles.h"
+#include "cpu/attention_tokens.h"
 #include "cpu/dropout.h"
 
 namespace ff {
@@ -224,6 +225,7 @@ int key_parts(const Attention& call, int threads) {
 }  // namespace
 
 void attention_forward(const Attention& call, Launch launch) {
+  if (attend_to_tokens(call, launch)) return;
   const int threads = threads_for(call, launch);
   const MaskSummary summary(call, threads);
   const int64_t problems = call.sequences * call.kv_heads;

@@ -1,33 +1,20 @@
 #include "cpu/gemm.h"
 
+#include "cpu/microkernel.h"
 #include "cpu/pairs.h"
 #include "cpu/tuning.h"
 
 namespace ff {
 namespace {
 
-struct Singles {
-  static FF_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
-    return multiply_add(a, b, sum);
-  }
-};
-
 template <class Lane, int Rows, int Vectors>
 FF_INLINE void micro_gemm(Factor a, Panel b, int depth, Panel c, Product product, int64_t lead) {
   Floats sums[Rows][Vectors] = {};
-#pragma GCC unroll 2
-  for (int step = 0; step < depth; ++step, a.data += a.depth_stride, b.data += b.stride) {
-    Floats right[Vectors];
-    unrolled<Vectors>([&](auto v) FF_LAMBDA { right[v] = load(b.data + v * kLanes); });
+  accumulate<Lane>(a, b, depth, sums, [&](const float* right) FF_LAMBDA {
     if constexpr (Rows <= 4)
       for (int column = 0; column < Vectors * kLanes; column += 16)
-        prefetch_beyond(b.data + column, lead);
-    unrolled<Rows>([&](auto r) FF_LAMBDA {
-      const Floats left = splat(a.data[r * a.row_stride]);
-      unrolled<Vectors>(
-          [&](auto v) FF_LAMBDA { sums[r][v] = Lane::add_product(left, right[v], sums[r][v]); });
-    });
-  }
+        prefetch_beyond(right + column, lead);
+  });
   const Floats scale = splat(product.scale);
   const auto write = [&](auto value) FF_LAMBDA {
     unrolled<Rows>([&](auto r) FF_LAMBDA {

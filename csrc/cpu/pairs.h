@@ -3,12 +3,12 @@
 // run without them.
 #pragma once
 
-#include "cpu/panel.h"
+#include "cpu/microkernel.h"
 
 #ifdef FF_AVX512
 namespace ff {
 
-struct Pairs {
+struct Pairs : Singles {
   static FF_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;

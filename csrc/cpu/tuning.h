@@ -12,6 +12,8 @@ constexpr int kMicroVectors = 4;
 #else
 constexpr int kMicroVectors = 2;
 #endif
+// Without a dot product of int8, the steps between need registers too.
+constexpr int kQuadRows = kMicroVectors == 2 ? 4 : kMicroRows;
 // Rows that meet four others in a tile of dot products.
 constexpr int kDotRows = kMicroVectors;
 
@@ -44,6 +46,12 @@ constexpr int kTurnedRows = 128, kTurnedStrip = 48, kTurnedDepth = 256;
 constexpr int64_t kParallelMultiplies = 1 << 16;
 constexpr int64_t kLinearThreadMultiplies = 1 << 18;
 constexpr int64_t kParallelElements = 1 << 13;
+constexpr int64_t kPackedThreadMultiplies = 1 << 18;
+// With a packed weight: the lanes in a block of x, and the rows a thread from which threads share
+// out the rows and not the weight.
+constexpr int kPackedBlockLanes = 1 << 16, kPackedThreadRows = 48;
+// The longest block table of one-token pages whose keys are read where they lie.
+constexpr int kMostTokenPages = 1024;
 // Floats in a batch of softmax or norm rows, which stays in L1 between passes.
 constexpr int kRowBatchFloats = 1024;
 

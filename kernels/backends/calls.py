@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.backends import step_calls
+
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # A call's `activation` indexes this, as does `Activation` in csrc/common/params.h.
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
@@ -220,6 +222,7 @@ class Description(NamedTuple):
     call: Any
     buffers: tuple[str, ...]  # one that ends in "?" may be None
     extras: Any = None
+    updates: tuple[str, ...] = ()  # the call's own tensors that it writes to
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -241,4 +244,9 @@ KERNELS = {
     "activation_forward": Description(ActivationCall, ("out",)),
     "activation_backward": Description(ActivationBackwardCall, ("d_gate", "d_up?")),
     "cross_entropy": Description(CrossEntropyCall, ("losses",)),
+    "packing_layout": Description(step_calls.PackingLayoutCall, (), updates=("layout",)),
+    "packed_linear": Description(step_calls.PackedLinearCall, ("out",)),
+    "embed": Description(step_calls.EmbedCall, ("out",)),
+    "store_tokens": Description(step_calls.StoreTokensCall, (), updates=("cache",)),
+    "advance_beams": Description(step_calls.AdvanceBeamsCall, (), updates=step_calls.Beams._fields),
 }

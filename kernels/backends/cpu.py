@@ -17,6 +17,12 @@ from fusedformer.kernels.backends.calls import (
     RotaryCall,
 )
 from fusedformer.kernels.backends.native import NativeBackend, as_rows
+from fusedformer.kernels.backends.step_calls import (
+    AdvanceBeamsCall,
+    EmbedCall,
+    PackedLinearCall,
+    StoreTokensCall,
+)
 
 
 class CpuBackend(NativeBackend):
@@ -76,3 +82,21 @@ class CpuBackend(NativeBackend):
 
     def cross_entropy(self, call: CrossEntropyCall, losses: Tensor) -> None:
         self.library.cross_entropy(*call, losses, self.workers(losses))
+
+    def packing_layout(self) -> list[int]:
+        """The lanes in a vector, and the columns in a slice of a packed weight."""
+        layout = torch.zeros(2, dtype=torch.int32, device="cpu")
+        self.library.packing_layout(layout, 1)
+        return layout.tolist()
+
+    def packed_linear(self, call: PackedLinearCall, out: Tensor) -> None:
+        self.library.packed_linear(as_rows(call.x), *call[1:], out, self.workers(out))
+
+    def embed(self, call: EmbedCall, out: Tensor) -> None:
+        self.library.embed(*call, out, self.workers(out))
+
+    def store_tokens(self, call: StoreTokensCall) -> None:
+        self.library.store_tokens(as_rows(call.fresh), *call[1:], self.workers(call.cache))
+
+    def advance_beams(self, call: AdvanceBeamsCall) -> None:
+        self.library.advance_beams(*call, self.workers(call.logits))

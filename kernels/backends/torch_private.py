@@ -91,3 +91,13 @@ def flop_registries() -> list[dict]:
     counters = (getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack())
     running = [x.flop_registry for x in counters if isinstance(x, module.FlopCounterMode)]
     return [module.flop_registry, *running]
+
+
+def version_of(x: Tensor) -> int:
+    """Counts a tensor's changes in place. One that was made in inference mode has no count."""
+    return 0 if x.is_inference() else x._version
+
+
+def parameter_tables(model: torch.nn.Module) -> list[dict[str, Any]]:
+    """The live dicts in which its modules keep their parameters."""
+    return [module._parameters for module in model.modules() if module._parameters]

@@ -44,7 +44,9 @@ _FLOP_FORMULAS: dict[Any, Callable[..., int]] = {}
 
 
 def _getter(places: list[int]) -> Callable[[tuple], tuple]:
-    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 class Kernel:
@@ -60,6 +62,9 @@ class Kernel:
         self._required = {name for name, kind in description.inputs.items() if kind is Tensor}
         self._tensors = _getter([i for i, kind in enumerate(kinds) if "Tensor" in kind])
         self._options = _getter([i for i, kind in enumerate(kinds) if "Tensor" not in kind])
+
+        for name in description.updates:
+            kinds[self._names.index(name)] = f"Tensor({name}!)"
 
         # The backend stands before the fields that have defaults.
         parameters = [f"{kind} {name}" for kind, name in zip(kinds, self._names, strict=True)]

@@ -68,7 +68,7 @@ TVMFFIAny read_value(Payload& payload, char* memory) {
 void TVMFFIErrorSetRaisedFromCStr(const char*, const char* message) { error = message; }
 
 int main(int, char** arguments) {
-  void* library = dlopen(arguments[1], RTLD_NOW);
+  void* library = dlopen(arguments[1], RTLD_LAZY);
   if (!library) return std::cerr << dlerror() << std::endl, 1;
   const int file = open(arguments[2], O_RDWR);
   void* memory =

@@ -1,18 +1,24 @@
 """Beam search, as in the paper's section 6.1."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-import fusedformer as ff
+from fusedformer.kernels.backends import steering
+from fusedformer.kernels.backends.torch_private import parameter_tables, version_of
 from fusedformer.transformer.config import Settings, setting
-from fusedformer.transformer.decoding.cache import CachedDecoder
+from fusedformer.transformer.decoding.decoder import Decoder, Hypothesis, Room
 from fusedformer.transformer.errors import InputError
 from fusedformer.transformer.model.packing import Packed
-from fusedformer.transformer.model.special_tokens import BEGIN, END
 from fusedformer.transformer.model.transformer import Transformer
+
+# Batches of long sentences hold fewer, to bound the cache.
+_TOKENS_PER_SENTENCE = 32
+# More beams than this make a CPU's products no faster, and push the rest out of its caches.
+_BEAMS_PER_THREAD = 192
+# A batch first gets this many steps beyond its source's length. Whatever needs more starts again.
+_FIRST_EXTRA_STEPS = 64
 
 
 @dataclass(frozen=True)
@@ -23,110 +29,84 @@ class Search(Settings):
         50, "the output has at most this many tokens more than the input", 0, 10_000
     )
     n_best: int = setting(1, "translations per line; above 1, printed with line number and score")
-    batch_size: int = setting(256, "sentences decoded together")
+    batch_size: int = setting(256, "the most sentences decoded together")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.n_best > self.beam:
             raise InputError(f"n_best ({self.n_best}) cannot exceed beam ({self.beam})")
 
-    def penalty(self, length: Tensor | int) -> Tensor | float:
-        """`length` counts the end token."""
-        return ((5 + length) / 6) ** self.alpha
+
+class Searcher:
+    """Searches with a model's weights as they are now. Threads may share one."""
+
+    def __init__(self, model: Transformer, precision: str = "fp32") -> None:
+        self._model = model.for_inference(precision)
+        # Walking the modules again for each sentence would take as long as several steps.
+        self._holders = parameter_tables(model)
+        self._origin = self._describe(model, precision)
+        # Decoders that no thread is using, each with the settings that it was recorded for.
+        self._idle: list[tuple[tuple, Decoder]] = []
+
+    def is_current(self, model: Transformer, precision: str) -> bool:
+        """Whether this was made from that model, whose weights have not moved or changed since."""
+        return self._origin == self._describe(model, precision)
+
+    def _describe(self, model: Transformer, precision: str) -> tuple:
+        weights = [x for holder in self._holders for x in holder.values() if x is not None]
+        return model, precision, [(x.data_ptr(), version_of(x)) for x in weights]
+
+    @torch.inference_mode()
+    def __call__(self, sources: Sequence[list[int]], search: Search) -> list[list[Hypothesis]]:
+        """The best hypotheses for each sentence, best first. Each has a token at least."""
+        most, device = search.batch_size, self._model.embedding.device
+        if device.type == "cpu":
+            most = min(most, -(-_BEAMS_PER_THREAD * torch.get_num_threads() // search.beam))
+        found: list[list[Hypothesis]] = [[] for _ in sources]
+        with torch.autocast(device.type, enabled=False):
+            for batch in similar_lengths(list(map(len, sources)), search.batch_size, most):
+                results = self._search([sources[i] for i in batch], search, _FIRST_EXTRA_STEPS)
+                for index, hypotheses in zip(batch, results, strict=True):
+                    found[index] = hypotheses
+        return found
+
+    def _search(
+        self, sources: list[list[int]], search: Search, extra_steps: int
+    ) -> list[list[Hypothesis]]:
+        model = self._model
+        source = Packed.of(sources, model.embedding.device)
+        longest = max(1 << (source.longest - 1).bit_length(), _TOKENS_PER_SENTENCE)
+        steps = longest + min(search.extra_length, extra_steps)
+        limits = [max(len(tokens) - 1 + search.extra_length, 1) for tokens in sources]
+        if model.learned_positions is not None:
+            steps = min(steps, model.config.max_length)
+            limits = [min(limit, model.config.max_length - 1) for limit in limits]
+
+        settings = (search.beam, search.n_best, search.alpha)
+        key, room = (*settings, steering.thread.forced), Room(len(sources), longest, steps)
+        decoder = self._take_idle(key, room) or Decoder(model, room, *settings)
+        found = decoder.search(source, limits)
+        self._idle.append((key, decoder))
+
+        unfinished = [tokens for tokens, x in zip(sources, found, strict=True) if x is None]
+        again = iter(self._search(unfinished, search, 4 * extra_steps) if unfinished else ())
+        return [next(again) if x is None else x for x in found]
+
+    def _take_idle(self, key: tuple, room: Room) -> Decoder | None:
+        """One that does not suit is dropped, so there are never more than threads at once."""
+        try:
+            own_key, decoder = self._idle.pop()
+        except IndexError:
+            return None
+        fits = all(has >= needs for has, needs in zip(decoder.room, room, strict=True))
+        return decoder if fits and own_key == key else None
 
 
-class Hypothesis(NamedTuple):
-    score: float
-    tokens: list[int]  # without the end token
-
-
-def _largest(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` of the last axis. It can only lie in the groups with the largest maxima."""
-    group = 64
-    groups = x.shape[-1] // group
-    if groups <= count:
-        return x.topk(min(count, x.shape[-1]))
-    chosen = x[..., : groups * group].unflatten(-1, (groups, group)).amax(-1).topk(count).indices
-    columns = (chosen[..., None] * group + torch.arange(group, device=x.device)).flatten(-2)
-    ragged = torch.arange(groups * group, x.shape[-1], device=x.device)
-    columns = torch.cat((columns, ragged.expand(*x.shape[:-1], -1)), -1)
-    values, places = x.gather(-1, columns).topk(count)
-    return values, columns.gather(-1, places)
-
-
-def _likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The log probabilities and ids of the end token, and then of the `count` likeliest words."""
-    logits = logits.float()
-    # The end token is the last of the special ones.
-    words = _largest(logits[..., END + 1 :], count)[1] + (END + 1)
-    special = torch.arange(END + 1, device=words.device).expand(*words.shape[:-1], -1)
-    tokens = torch.cat((special, words), -1)
-    chosen, probabilities = logits.gather(-1, tokens), ff.masked_softmax(logits).gather(-1, tokens)
-    # The others' probabilities may underflow, but the largest cannot.
-    log_p = chosen - chosen.amax(-1, True) + probabilities.amax(-1, True).log()
-    return log_p[..., END:], tokens[..., END:]
-
-
-@torch.inference_mode()
-def beam_search(model: Transformer, source: Packed, search: Search) -> list[list[Hypothesis]]:
-    """The best hypotheses for each sentence, best first. Each has a token at least."""
-    beam = search.beam
-    decoder = CachedDecoder(model, source, beam)
-    count = len(decoder.active)
-    limits = (source.offsets.diff() - 1 + search.extra_length).clamp(min=1)
-    if model.learned_positions is not None:
-        limits = limits.clamp(max=len(model.learned_positions) - 1)
-    history = source.tokens.new_full((count, beam, 1), BEGIN)
-    log_p = torch.full((count, beam), -torch.inf, device=history.device)
-    log_p[:, 0] = 0
-    finished: list[list[Hypothesis]] = [[] for _ in range(count)]
-    endings = torch.zeros_like(limits)
-
-    while len(history):
-        length = history.shape[2] - 1
-        candidates, choices = _likeliest(decoder.step(history[..., -1]), beam)
-        candidates[..., 1:].masked_fill_((limits == length)[:, None, None], -torch.inf)
-        if not length:
-            candidates[..., 0] = -torch.inf
-        # At most `beam` candidates end here, so twice that many leave enough to go on with.
-        scores, places = candidates.add_(log_p[..., None]).flatten(1).topk(2 * beam)
-        parents, tokens = places // choices.shape[2], choices.flatten(1).gather(1, places)
-
-        active = decoder.active.tolist()
-        rows, ranks = (tokens[:, :beam] == END).nonzero(as_tuple=True)
-        if len(rows):
-            endings.index_add_(0, rows, scores[rows, ranks].isfinite().to(endings.dtype))
-            ended = history[rows, parents[rows, ranks], 1:].tolist()
-            finals = (scores[rows, ranks] / search.penalty(length + 1)).tolist()
-            for row, score, ids in zip(rows.tolist(), finals, ended, strict=True):
-                found = finished[active[row]]
-                if score > -torch.inf:
-                    found[:] = sorted([*found, Hypothesis(score, ids)], reverse=True)[
-                        : search.n_best
-                    ]
-
-        log_p, ranks = scores.masked_fill(tokens == END, -torch.inf).topk(beam)
-        parents, tokens = parents.gather(1, ranks), tokens.gather(1, ranks)
-        history = torch.cat((history.take_along_dim(parents[..., None], 1), tokens[..., None]), 2)
-        decoder.follow(parents)
-
-        # No continuation can score more than its log p so far at the greatest length. Once a whole
-        # beam has ended, a late winner is rare, and only one that could end at once is waited for.
-        horizons = limits.masked_fill(endings >= beam, length + 1)
-        hopes = (log_p[:, 0] / search.penalty(horizons + 1)).tolist()
-        going = [
-            row
-            for row, (index, hope) in enumerate(zip(active, hopes, strict=True))
-            if hope > _score_to_beat(finished[index], search)
-        ]
-        if len(going) < len(active):
-            rows = history.new_tensor(going)
-            history, log_p, limits, endings = (x[rows] for x in (history, log_p, limits, endings))
-            decoder.keep(rows)
-    return finished
-
-
-def _score_to_beat(found: list[Hypothesis], search: Search) -> float:
-    if len(found) < search.n_best:
-        return -torch.inf
-    return torch.inf if search.beam == 1 else found[-1].score
+def similar_lengths(lengths: list[int], size: int, most: int | None = None) -> Iterator[list[int]]:
+    """Sentences of one length tend to finish together. `most` is a further limit on a batch."""
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    start = 0
+    while start < len(order):
+        count = max(min(most or size, size * _TOKENS_PER_SENTENCE // lengths[order[start]]), 1)
+        yield order[start : start + count]
+        start += count

@@ -2,14 +2,15 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 
 import torch
 
 import fusedformer as ff
 from fusedformer.transformer.data.tokenizer import Tokenizer
-from fusedformer.transformer.decoding.search import Hypothesis, Search, beam_search
+from fusedformer.transformer.decoding.decoder import Hypothesis
+from fusedformer.transformer.decoding.search import Search, Searcher, similar_lengths
 from fusedformer.transformer.devices import choose_device
 from fusedformer.transformer.errors import InputError
 from fusedformer.transformer.model.packing import Packed
@@ -21,8 +22,6 @@ from fusedformer.transformer.storage.weights import load_model
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Batches of long sentences hold fewer, to bound the cache.
-_TOKENS_PER_SENTENCE = 32
 # Byte tokens can spell these, and a translation is one line.
 _LINE_ENDS = str.maketrans("\n\r", "  ")
 
@@ -38,10 +37,17 @@ class Likelihood(NamedTuple):
 
 
 class Translator:
-    """A trained model with its tokenizer. Options are the fields of `Search`."""
+    """A trained model with its tokenizer. Options are the fields of `Search`.
 
-    def __init__(self, model: Transformer, tokenizer: Tokenizer) -> None:
-        self.model, self.tokenizer = model.eval(), tokenizer
+    `precision` is that of the search's weights: "fp32", "bf16" or "int8". Threads may share one.
+    """
+
+    def __init__(self, model: Transformer, tokenizer: Tokenizer, precision: str = "fp32") -> None:
+        self.model, self.tokenizer, self.precision = model.eval(), tokenizer, precision
+        self._searcher = Searcher(model, precision)
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self.model, self.tokenizer, self.precision)
 
     @classmethod
     def load(
@@ -50,10 +56,11 @@ class Translator:
         device: str | torch.device | None = None,
         *,
         weights: str | None = None,
+        precision: str = "fp32",
     ) -> Self:
         """`weights` may be "best" or "last", in place of the run's own choice."""
         model, tokenizer = load_model(folder, weights)
-        return cls(model.to(choose_device(device)), tokenizer)
+        return cls(model.to(choose_device(device)), tokenizer, precision)
 
     @overload
     def translate(self, text: str, **options: Any) -> str: ...
@@ -98,7 +105,7 @@ class Translator:
         found = [Likelihood(-math.inf, len(target)) for _, target in pairs]
         most = math.inf if model.learned_positions is None else model.config.max_length
         lengths = [max(map(len, pair)) for pair in pairs]
-        for batch in _similar_lengths(lengths, Search(batch_size=batch_size).batch_size):
+        for batch in similar_lengths(lengths, Search(batch_size=batch_size).batch_size):
             if not (batch := [index for index in batch if lengths[index] <= most]):
                 continue
             source, labels = (
@@ -136,15 +143,11 @@ class Translator:
         return [[*tokens[edges[part] : edges[part + 1]], END] for part in range(count)]
 
     def _search(self, sources: list[list[int]], search: Search) -> list[list[Hypothesis]]:
-        found: list[list[Hypothesis]] = [[] for _ in sources]
-        for batch in _similar_lengths(list(map(len, sources)), search.batch_size):
-            packed = Packed.of([sources[index] for index in batch], self.model.embedding.device)
-            for index, hypotheses in zip(
-                batch, beam_search(self.model, packed, search), strict=True
-            ):
-                if not hypotheses:
-                    raise InputError("the model's scores are not finite; its weights are damaged")
-                found[index] = hypotheses
+        if not self._searcher.is_current(self.model, self.precision):
+            self._searcher = Searcher(self.model, self.precision)
+        found = self._searcher(sources, search)
+        if not all(found):
+            raise InputError("the model's scores are not finite; its weights are damaged")
         return found
 
     def _join(self, parts: tuple[Hypothesis, ...]) -> Translation:
@@ -154,13 +157,3 @@ class Translator:
 
 def _as_list(lines: str | Iterable[str]) -> list[str]:
     return [lines] if isinstance(lines, str) else list(lines)
-
-
-def _similar_lengths(lengths: list[int], size: int) -> Iterator[list[int]]:
-    """Sentences of one length tend to finish together."""
-    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    start = 0
-    while start < len(order):
-        count = max(min(size, size * _TOKENS_PER_SENTENCE // lengths[order[start]]), 1)
-        yield order[start : start + count]
-        start += count

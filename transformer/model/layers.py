@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 import fusedformer as ff
+from fusedformer.kernels.functional.replay import on_cpu_kernels
+from fusedformer.kernels.ops.packed_linear import PackedWeight
 from fusedformer.transformer.config import TransformerConfig
 
 # attend(q, k, v) knows which tokens see which: a packed batch, or a cache while decoding.
@@ -31,7 +33,16 @@ def dropout(x: Tensor, p: float) -> Tensor:
     return x * (draws >= min(round(p * 2**16) - 2**15, 2**15 - 1)).to(x.dtype).div_(1 - p)
 
 
-class Projection(ff.Linear):
+class Linear(ff.Linear):
+    packed: PackedWeight | None = None  # see `Transformer.for_inference`
+
+    def forward(self, input: Tensor, *, relu: bool = False) -> Tensor:
+        if self.packed and on_cpu_kernels(input):
+            return self.packed(input, relu)
+        return super().forward(input, relu=relu)
+
+
+class Projection(Linear):
     """Several projections to heads, in one matrix product."""
 
     def __init__(self, config: TransformerConfig, *sizes: int) -> None:
@@ -51,7 +62,7 @@ class SelfAttention(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.qkv = Projection(config, config.key_size, config.key_size, config.value_size)
-        self.output = ff.Linear(config.heads * config.value_size, config.d_model)
+        self.output = Linear(config.heads * config.value_size, config.d_model)
 
     def forward(self, x: Tensor, attend: Attend) -> Tensor:
         return self.output(attend(*self.qkv.split(x)).flatten(1))
@@ -64,7 +75,7 @@ class CrossAttention(nn.Module):
         super().__init__()
         self.q = Projection(config, config.key_size)
         self.kv = Projection(config, config.key_size, config.value_size)
-        self.output = ff.Linear(config.heads * config.value_size, config.d_model)
+        self.output = Linear(config.heads * config.value_size, config.d_model)
 
     def forward(self, x: Tensor, memory: list[Tensor], attend: Attend) -> Tensor:
         return self.output(attend(*self.q.split(x), *memory).flatten(1))
@@ -75,8 +86,8 @@ class FeedForward(nn.Module):
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.inner = ff.Linear(config.d_model, config.d_ff)
-        self.output = ff.Linear(config.d_ff, config.d_model)
+        self.inner = Linear(config.d_model, config.d_ff)
+        self.output = Linear(config.d_ff, config.d_model)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self.inner(x, relu=True))

@@ -1,19 +1,24 @@
 """The encoder-decoder."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from copy import deepcopy
+from typing import Any, NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fusedformer as ff
+from fusedformer.kernels.backends.step_calls import PRECISIONS
+from fusedformer.kernels.functional import step
+from fusedformer.kernels.functional.replay import on_cpu_kernels
+from fusedformer.kernels.ops.packed_linear import PackedWeight
 from fusedformer.transformer.config import TransformerConfig
 from fusedformer.transformer.errors import InputError
 from fusedformer.transformer.model.layers import (
     Attend,
     DecoderLayer,
     EncoderLayer,
+    Linear,
     Stream,
     dropout,
     sinusoids,
@@ -35,6 +40,8 @@ class AttentionWeights(NamedTuple):
 
 class Transformer(nn.Module):
     """One embedding matrix serves the source, the target and the output (section 3.4)."""
+
+    packed_embedding: PackedWeight | None = None
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -60,6 +67,29 @@ class Transformer(nn.Module):
                 gain = (2 * config.layers) ** -0.5 if name.endswith("output") else 1.0
                 nn.init.xavier_uniform_(module.weight, gain)
                 nn.init.zeros_(module.bias)
+
+    def for_inference(self, precision: str = "fp32") -> Self:
+        """A copy that cannot be trained, whose linear layers are packed if it is on the CPU.
+
+        There, `precision` is that of the products and all else is fp32. On a GPU it is the dtype.
+        """
+        on_cpu = self.embedding.is_cpu
+        if precision not in PRECISIONS:
+            raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+        if precision == "int8" and not on_cpu:
+            raise InputError(f"int8 needs the cpu device, not {self.embedding.device}")
+        dtype = torch.bfloat16 if precision == "bf16" and not on_cpu else torch.float32
+        shared = {
+            id(x): nn.Parameter(x.detach().to(dtype).contiguous(), requires_grad=False)
+            for x in self.parameters()
+        }
+        copy = deepcopy(self, shared).eval()
+        if on_cpu:
+            copy.packed_embedding = PackedWeight.of(copy.embedding, None, precision)
+            for module in copy.modules():
+                if isinstance(module, Linear):
+                    module.packed = PackedWeight.of(module.weight, module.bias, precision)
+        return copy
 
     def forward(
         self, source: Packed, target: Packed, *, return_attention: bool = False
@@ -92,6 +122,8 @@ class Transformer(nn.Module):
         return total / 2 if consistency else total
 
     def logits(self, features: Tensor) -> Tensor:
+        if self.packed_embedding and on_cpu_kernels(features):
+            return self.packed_embedding(features)
         return ff.linear(features, self.embedding)
 
     def features(
@@ -106,18 +138,22 @@ class Transformer(nn.Module):
             self._attend(target, source, False, cross),
         )
 
-    def embed(self, tokens: Tensor, positions: Tensor, longest: int) -> Tensor:
-        table: Tensor | None = self.learned_positions
+    def position_table(self, longest: int) -> Tensor:
+        table = self.learned_positions
         if table is None:
-            table = sinusoids(longest, self.config.d_model, self.embedding)
-        elif longest > len(table):
+            return sinusoids(longest, self.config.d_model, self.embedding)
+        if longest > len(table):
             raise InputError(f"{longest} tokens exceed the model's {len(table)} learned positions")
+        return table
+
+    def look_up(self, tokens: Tensor, positions: Tensor, table: Tensor) -> Tensor:
+        return step.embed(self.embedding, table, tokens, positions, self.config.d_model**0.5)
+
+    def embed(self, tokens: Tensor, positions: Tensor, longest: int) -> Tensor:
         if self.training and self.config.word_dropout:
             dropped = torch.rand(tokens.shape, device=tokens.device) < self.config.word_dropout
             tokens = tokens.masked_fill(dropped, UNKNOWN)
-        x = F.embedding(positions, table).add_(
-            F.embedding(tokens, self.embedding), alpha=self.config.d_model**0.5
-        )
+        x = self.look_up(tokens, positions, self.position_table(longest))
         return dropout(x, self.config.dropout) if self.training else x
 
     def encode(self, source: Packed, weights: list[Tensor] | None = None) -> Memory:

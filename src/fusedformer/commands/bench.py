@@ -34,8 +34,9 @@ def declare(parser: ArgumentParser) -> None:
         "--text",
         type=Path,
         metavar="F",
-        help="sentences for drop_in, one a line (default: Multi30k)",
+        help="sentences for drop_in and translation, one a line (default: Multi30k)",
     )
+    parser.add_argument("--run", type=Path, metavar="DIR", help="a trained model for translation")
     add_device(parser)
     own = parser.add_argument_group("a shape of your own, for one kernel suite")
     own.add_argument(
@@ -81,7 +82,9 @@ def _own_case(suite: str, shape: str, arguments: Namespace, session: Session) ->
 
 
 def _measure(arguments: Namespace) -> suites.Results:
-    session = Session(choose_device(arguments.device), arguments.quick, arguments.text)
+    session = Session(
+        choose_device(arguments.device), arguments.quick, arguments.text, arguments.run
+    )
     if unknown := [name for name in arguments.suites if name not in suites.NAMES]:
         raise InputError(f"unknown suite {unknown[0]!r}; choose from {', '.join(suites.NAMES)}")
     plan = dict.fromkeys(arguments.suites or suites.NAMES)
