@@ -67,6 +67,7 @@ _OWN_SIZES = {
     "gemma2": {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4},
     "mistral": {"sliding_window": 4},
+    "sam3_lite_text_text_model": {"num_hidden_layers": 3},  # its first and last have no attention
     "t5": {"decoder_start_token_id": 0},
     "whisper": {"max_source_positions": 20},
 }

@@ -51,7 +51,7 @@ def test_a_llama_block_runs_on_the_kernels():
     counts = {op: count for (op, backend), count in found.calls.items() if backend == "cpu"}
     assert counts.items() >= {"attention": 2, "rms_norm": 5, "rotary": 4, "swiglu": 2}.items()
     assert counts["linear"] >= 14
-    assert out.logits._value is None
+    assert out.logits.source.deferred
 
 
 @pytest.mark.parametrize("name", ["llama", "bert", "gpt2", "t5"])

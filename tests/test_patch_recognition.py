@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 from unittest import mock
 
 import pytest
@@ -224,7 +225,9 @@ def test_the_loss_without_logits_changes_no_result(name, autocast):
         """Reads the logits only after the weights have moved."""
         with torch.autocast("cpu", enabled=autocast):
             scores, loss = model(tokens, targets)
-        assert model is stock or (getattr(scores, "_value", 0) is None) == fused
+        assert (isinstance(scores, logits.Logits) and bool(scores.source.deferred)) == (
+            fused and model is patched
+        )
         loss.sum().backward()
         for x in model.parameters():
             x.data -= 0.1 * x.grad
@@ -243,3 +246,26 @@ def test_deferred_logits_have_gradients():
         return torch.autograd.grad(loss + scores.logsumexp(-1).mean(), list(model.parameters()))
 
     torch.testing.assert_close(gradients(ff.patch(copy.deepcopy(stock))), gradients(stock))
+
+
+@pytest.mark.parametrize("name", ["plain", "softcap"])
+@mock.patch.object(logits, "FEWEST_LOGITS", 0)
+def test_logits_that_are_dropped_hold_nothing(name):
+    tokens = torch.randint(CLASSES, (2, 7))
+    scores, loss = ff.patch(LanguageModel(**LOSSES[name][0]))(tokens, tokens)
+    source = weakref.ref(scores.source)
+    del scores
+    assert source() is None
+    loss.backward()
+
+
+def test_a_hand_written_model_can_be_traced_and_exported():
+    stock, tokens = LanguageModel(), torch.randint(CLASSES, (2, 7))
+    patched = ff.patch(copy.deepcopy(stock))
+    programs = (
+        torch.fx.symbolic_trace(patched),
+        torch.export.export(patched, (tokens, tokens)).module(),
+        torch.compile(patched, backend="eager", fullgraph=True),
+    )
+    for program in programs:
+        torch.testing.assert_close(program(tokens, tokens), stock(tokens, tokens))

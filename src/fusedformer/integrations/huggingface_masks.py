@@ -87,7 +87,7 @@ def make_mask(*, allow_is_causal_skip: bool = True, **call: Any) -> Tensor | Non
     config = call.get("config")
     if config is not None and not _wants_bool_masks(type(config).__module__):
         return masking_utils.eager_mask(**call)
-    if not allow_is_causal_skip or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if not allow_is_causal_skip or "q_length" not in call or masking_utils.is_tracing():
         return masking_utils.sdpa_mask(allow_is_causal_skip=False, **call)
 
     shape = (call["batch_size"], 1, call["q_length"], call["kv_length"])

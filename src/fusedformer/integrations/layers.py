@@ -21,10 +21,17 @@ _DECODER_LAYER = own_methods(
 _ENCODER = own_methods(nn.TransformerEncoder, "forward")
 
 
-def _residual(x: Tensor, block: Block, dropout: Any, norm: Any, norm_first: bool) -> Tensor:
-    if norm_first:
-        return x + dropout(block(norm(x)))
-    return parts.post_norm(block(x), x, dropout, norm)
+def _residuals(x: Tensor, norm_first: bool, *steps: tuple[Block, Any, Any]) -> Tensor:
+    """Each step is a block, its dropout and its norm."""
+    if not norm_first:
+        for block, dropout, norm in steps:
+            x = parts.post_norm(block(x), x, dropout, norm)
+        return x
+    normalised = steps[0][2](x)
+    for index, (block, dropout, _) in enumerate(steps[:-1]):
+        normalised, x = parts.pre_norm(block(normalised), x, dropout, steps[index + 1][2])
+    block, dropout, _ = steps[-1]
+    return x + dropout(block(normalised))
 
 
 def _attention_block(
@@ -59,7 +66,7 @@ def _feed_forward_block(layer: Any) -> Block:
 
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
-    """Always calls `self_attn`, which torch's fast path skips, and fuses each post-norm."""
+    """Always calls `self_attn`, which torch's fast path skips, and fuses residuals with norms."""
 
     def forward(
         self,
@@ -74,12 +81,16 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         return self._around(attend, src)
 
     def _around(self, attend: Block, x: Tensor) -> Tensor:
-        x = _residual(x, attend, self.dropout1, self.norm1, self.norm_first)
-        return _residual(x, _feed_forward_block(self), self.dropout2, self.norm2, self.norm_first)
+        return _residuals(
+            x,
+            self.norm_first,
+            (attend, self.dropout1, self.norm1),
+            (_feed_forward_block(self), self.dropout2, self.norm2),
+        )
 
 
 class TransformerDecoderLayer(nn.TransformerDecoderLayer):
-    """Fuses each post-norm."""
+    """Fuses residuals with norms."""
 
     def forward(
         self,
@@ -103,9 +114,13 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         cross = _attention_block(
             self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
         )
-        x = _residual(tgt, attend, self.dropout1, self.norm1, self.norm_first)
-        x = _residual(x, cross, self.dropout2, self.norm2, self.norm_first)
-        return _residual(x, _feed_forward_block(self), self.dropout3, self.norm3, self.norm_first)
+        return _residuals(
+            tgt,
+            self.norm_first,
+            (attend, self.dropout1, self.norm1),
+            (cross, self.dropout2, self.norm2),
+            (_feed_forward_block(self), self.dropout3, self.norm3),
+        )
 
 
 class TransformerEncoder(nn.TransformerEncoder):

@@ -8,8 +8,9 @@ becomes `linear_cross_entropy`. Any other use computes the logits, with their gr
 import inspect
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -99,7 +100,7 @@ class _Source:
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self.factors = (hidden, weight, bias)
         self.versions = self._versions()
-        self.deferred: list[weakref.ref[Logits]] | None = []  # None once they are computed
+        self.deferred: list[weakref.ref[Callable]] | None = []  # None once they are computed
 
     def _versions(self) -> list[int]:
         return [x._version for x in self.factors if x is not None]
@@ -117,8 +118,8 @@ class _Source:
         """In order, so that a later write to one of them cannot reach an earlier copy."""
         deferred, self.deferred = self.deferred or [], None
         for reference in deferred:
-            if (logits := reference()) is not None:
-                Deferred.value(logits)
+            if (compute := reference()) is not None:
+                compute()
 
     def keep_weights(self) -> None:
         """An optimiser is about to change them, and the caller may read the logits after that."""
@@ -148,10 +149,13 @@ class Logits(Deferred):
 
     @staticmethod
     def of(source: _Source, rows: Tensor, form: _Form, like: Tensor, compute: Any) -> "Logits":
+        # Derived logits hold this function, not the tensor: autograd may save them, and a cycle
+        # through its graph would never be collected.
+        compute = cache(compute)
         logits = Logits(like, source.factors[0].device, compute)
         logits.source, logits.rows, logits.form = source, rows, form
         assert source.deferred is not None
-        source.deferred.append(weakref.ref(logits))
+        source.deferred.append(weakref.ref(compute))
         return logits
 
     def value(self) -> Tensor:
@@ -206,13 +210,13 @@ class Logits(Deferred):
         like = func(like, *args, **{key: x for key, x in kwargs.items() if key != "device"})
         if like.shape[-1:] != self.shape[-1:]:
             return None
-        compute = partial(_apply, func, self, args, kwargs)
+        compute = partial(_apply, func, self._compute, args, kwargs)
         return Logits.of(self.source, rows.reshape(like.shape[:-1]), form, like, compute)
 
 
-def _apply(func: Any, logits: Logits, args: tuple, kwargs: dict) -> Tensor:
+def _apply(func: Any, operand: Callable[[], Tensor], args: tuple, kwargs: dict) -> Tensor:
     with torch.no_grad():
-        return func(logits.value(), *args, **kwargs)
+        return func(operand(), *args, **kwargs)
 
 
 _KEEP_ORDER = (

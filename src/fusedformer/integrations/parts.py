@@ -82,3 +82,12 @@ def post_norm(x: Tensor, residual: Tensor, dropping: Any, normalising: Any) -> T
     if rate is None or parameters is None or x.shape != residual.shape:
         return normalising(residual + dropping(x))
     return add_layer_norm(x, residual, *parameters, dropout_p=rate)
+
+
+def pre_norm(x: Tensor, residual: Tensor, dropping: Any, normalising: Any) -> tuple[Tensor, Tensor]:
+    """`post_norm`'s result, and the sum before the norm."""
+    rate, parameters = dropout(dropping), norm(normalising)
+    if rate is None or parameters is None or x.shape != residual.shape:
+        total = residual + dropping(x)
+        return normalising(total), total
+    return add_layer_norm(x, residual, *parameters, dropout_p=rate, return_sum=True)

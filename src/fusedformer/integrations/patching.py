@@ -56,12 +56,8 @@ def patch(model: Model, *, all_linear: bool = True, skip_padding: bool = False) 
             if type(module) is not nn.Linear or all_linear:
                 _patch_module(module, owner, findings)
     _defer_logits(model)
-    if not any(map(_runs_our_attention, model.modules())) and any(model.children()):
-        warnings.warn(
-            f"fusedformer.patch found no attention to move in {type(model).__name__}. If it calls "
-            "F.scaled_dot_product_attention, ff.enable() moves that",
-            stacklevel=2,
-        )
+    if complaint := _unmoved_attention(model):
+        warnings.warn(f"fusedformer.patch {complaint}", stacklevel=2)
     if skip_padding:
         for name, reason in _skip_padding(model):
             warnings.warn(f"fusedformer.patch: {name} is left padded: {reason}", stacklevel=2)
@@ -118,7 +114,7 @@ def _patch_module(module: nn.Module, owner: Any, findings: dict) -> None:
 
 
 def _recognise(module: nn.Module, owner: Any, findings: dict) -> Recipe | None:
-    flags = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
+    flags = [f"_supports_{x}" for x in ("sdpa", "flash_attn", "flex_attn", "attention_backend")]
     if attention := rebinding.recognise(module, any(getattr(owner, x, False) for x in flags)):
         return attention
     inputs = required_inputs(module)
@@ -129,12 +125,21 @@ def _recognise(module: nn.Module, owner: Any, findings: dict) -> Recipe | None:
     return blocks.recognise(module, inputs) if inputs in (1, 2) else None
 
 
-def _runs_our_attention(module: nn.Module) -> bool:
-    if isinstance(module, modules.MultiheadAttention):
-        return True
-    name = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa")
-    recipes = (x for x in recipes_of(module) if isinstance(x, rebinding.Attention))
-    return any(recipe.moves(name) for recipe in recipes)
+def _unmoved_attention(model: nn.Module) -> str | None:
+    moved, kept = False, None
+    for module in model.modules():
+        moved |= isinstance(module, modules.MultiheadAttention)
+        for recipe in recipes_of(module):
+            if isinstance(recipe, rebinding.Attention):
+                name = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa")
+                moved |= recipe.moves(name)
+                kept = kept if recipe.moves(name) else (type(module).__name__, name)
+    if moved or not model._modules:
+        return kept and f'leaves the attention of {kept[0]} to its "{kept[1]}" implementation'
+    return (
+        f"found no attention to move in {type(model).__name__}. If it calls "
+        "F.scaled_dot_product_attention, ff.enable() moves that"
+    )
 
 
 def _defer_logits(model: nn.Module) -> None:

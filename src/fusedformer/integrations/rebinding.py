@@ -124,19 +124,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     """What `theirs`, the implementation called `name`, gives."""
     mask = attention_mask
-    unknown = huggingface.unknown_arguments(options)
-    ours = not others and not (unknown and name == huggingface.NAME)
-    if lacks_kernels(query) or query.dtype not in KERNEL_DTYPES or query.shape[-1] > MAX_HEAD_SIZE:
-        ours = False
-    if ours and unknown and _reads(theirs, unknown):
-        ours = False
-        if not being_traced():
-            message = f"fusedformer leaves attention with {', '.join(unknown)} to transformers"
-            warnings.warn(message, stacklevel=2)
-    if name == "eager" and _may_want_weights(module):
-        ours = False
-    if name == "sdpa" and any(options.get(x) is not None for x in ("softcap", "s_aux", "sinks")):
-        ours = False  # it refuses or ignores these
+    ours = not others and _can_serve(theirs, name, module, query, options)
     if isinstance(mask, PackedMask):
         if ours and mask.causal is not None and options.get("position_bias") is None:
             return mask.attend(query, key, value, options), None
@@ -154,10 +142,28 @@ def _attend(
     return huggingface.attend_batch(query, key, value, mask, band, options), None
 
 
-def _reads(function: Any, arguments: list[str]) -> bool:
-    """Whether a function names one of these, as a parameter or as a key of its `kwargs`."""
+def _can_serve(theirs: Callable, name: str, module: Any, query: Tensor, options: dict) -> bool:
+    if lacks_kernels(query) or query.dtype not in KERNEL_DTYPES or query.shape[-1] > MAX_HEAD_SIZE:
+        return False
+    unknown = huggingface.unknown_arguments(options)
+    if name == huggingface.NAME:
+        return not unknown
+    if name == "eager" and _may_want_weights(module):
+        return False
+    unknown = [argument for argument in unknown if _reads(theirs, argument)]
+    if name == "sdpa":  # it refuses or ignores these
+        unknown += [x for x in ("softcap", "s_aux", "sinks") if options.get(x) is not None]
+    if unknown and not being_traced():
+        warnings.warn(
+            f"fusedformer leaves attention with {unknown[0]} to transformers", stacklevel=2
+        )
+    return not unknown
+
+
+def _reads(function: Any, argument: str) -> bool:
+    """Whether a function names this, as a parameter or as a key of its `kwargs`."""
     code = inspect.unwrap(function).__code__
-    return any(name in code.co_varnames or name in code.co_consts for name in arguments)
+    return argument in code.co_varnames or argument in code.co_consts
 
 
 def _may_want_weights(module: Any) -> bool:
