@@ -7,8 +7,8 @@ import shutil
 import subprocess
 import tempfile
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import ninja
@@ -16,6 +16,7 @@ from tvm_ffi import libinfo
 
 CSRC = Path(__file__).resolve().parent
 BINDINGS = CSRC / "common" / "bindings.cpp"
+HOPPER = CSRC / "cuda" / "attention" / "hopper"
 CXX = os.environ.get("CXX", "c++")
 NVCC = os.environ.get("NVCC", "nvcc")
 HOST_FLAGS = ("-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno")
@@ -31,6 +32,8 @@ class Library:
     sources: Sequence[Path]
     compile: Sequence[str]
     link: Sequence[str]
+    # For the sources that `compile` does not suit.
+    exceptions: Mapping[Path, Sequence[str]] = field(default_factory=dict)
 
 
 def cpu_library(name: str, flags: Sequence[str] = ()) -> Library:
@@ -40,30 +43,45 @@ def cpu_library(name: str, flags: Sequence[str] = ()) -> Library:
     return Library(name, sources, command, command)
 
 
-def cuda_sources() -> list[Path]:
-    return [BINDINGS, *sorted((CSRC / "cuda").glob("*.cu"))]
+def _nvcc(*flags: str) -> list[str]:
+    return [NVCC, "-std=c++20", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", *flags]
 
 
-def cuda_library(name: str, sources: Sequence[Path]) -> Library:
-    """nvcc also links, so it finds its own runtime, and links that statically."""
-    targets = os.environ.get("FUSEDFORMER_CUDA_ARCHS", "80 90").split()
-    codes = [f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets]
-    # The driver compiles the PTX for later chips.
-    codes.append(f"-gencode=arch=compute_{targets[-1]},code=compute_{targets[-1]}")
-    command = [NVCC, "-std=c++20", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", *codes]
-    return Library(name, sources, command, [*command, "-cudart=static"])
-
-
-def _compiler_works(cuda: Library) -> bool:
+def _compiles(command: Sequence[str], source: str, what: str) -> bool:
     """An nvcc that is too old, or rejects the host compiler, must not stop the installation."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "empty.cu").touch()
+        Path(folder, "trial.cu").write_text(source)
         trial = subprocess.run(
-            [*cuda.compile, "-c", "empty.cu"], cwd=folder, capture_output=True, text=True
+            [*command, "-c", "trial.cu"], cwd=folder, capture_output=True, text=True
         )
     if trial.returncode:
-        warnings.warn(f"building without the cuda backend: {trial.stderr}", stacklevel=2)
+        warnings.warn(f"building without {what}: {trial.stderr}", stacklevel=2)
     return not trial.returncode
+
+
+def cuda_sources() -> list[Path]:
+    return [BINDINGS, *sorted((CSRC / "cuda").rglob("*.cu"))]
+
+
+def cuda_library() -> Library | None:
+    """nvcc also links, so it finds its own runtime, and links that statically."""
+    targets = sorted(os.environ.get("FUSEDFORMER_CUDA_ARCHS", "80 90").split(), key=int)
+    # Every chip gets its machine code from the same PTX, which the driver compiles for later ones.
+    codes = ",".join(f"sm_{target}" for target in targets)
+    command = _nvcc(f"-gencode=arch=compute_80,code=[{codes},compute_80]")
+    if not shutil.which(NVCC) or not _compiles(command, "", "the cuda backend"):
+        return None
+    link = [*command, "-cudart=static"]
+    sources = [source for source in cuda_sources() if source.parent != HOPPER]
+    hopper = _nvcc("-gencode=arch=compute_90a,code=[sm_90a,compute_90a]")
+    # The runtime has this function from CUDA 12.5 on.
+    trial = "auto needed = cudaGetDriverEntryPointByVersion;"
+    if "90" not in targets or not _compiles(hopper, trial, "the Hopper kernels"):
+        return Library("cuda_kernels", sources, command, link)
+    exceptions = dict.fromkeys(sorted(HOPPER.glob("*.cu")), hopper)
+    return Library(
+        "cuda_kernels", [*sources, *exceptions], [*command, "-DFF_HOPPER"], link, exceptions
+    )
 
 
 def libraries() -> list[Library]:
@@ -71,8 +89,8 @@ def libraries() -> list[Library]:
     found = [cpu_library("cpu_baseline")]
     if platform.machine() == "x86_64":
         found += [cpu_library("cpu_avx2", AVX2_FLAGS), cpu_library("cpu_avx512", AVX512_FLAGS)]
-    cuda = cuda_library("cuda_kernels", cuda_sources())
-    return [*found, cuda] if shutil.which(NVCC) and _compiler_works(cuda) else found
+    cuda = cuda_library()
+    return [*found, cuda] if cuda else found
 
 
 def build(wanted: Sequence[Library], directory: Path) -> list[Path]:
@@ -91,8 +109,9 @@ def build(wanted: Sequence[Library], directory: Path) -> list[Path]:
         writer.variable("libraries", command(f"-L{ffi_directory}", "-ltvm_ffi"))
         for library in wanted:
             objects = [f"{library.name}/{source.stem}.o" for source in library.sources]
-            run = command(*library.compile, *(f"-I{path}" for path in includes))
             for target, source in zip(objects, library.sources, strict=True):
+                compiler = library.exceptions.get(source, library.compile)
+                run = command(*compiler, *(f"-I{path}" for path in includes))
                 writer.build([target], "compile", [str(source)], variables={"run": run})
             run = command(*library.link)
             writer.build([f"{library.name}.so"], "link", objects, variables={"run": run})

@@ -28,7 +28,7 @@ def disassemble(cubin):
     return _cuobjdump("-sass", cubin)
 
 
-def _products(instruction):
+def count_products(instruction):
     """In units of a warp's m16n8k16. Blackwell's shapes are not in its instructions."""
     if shape := re.match(r"HGMMA\.64x(\d+)x", instruction):
         return int(shape[1]) // 8
@@ -40,7 +40,7 @@ def instruction_counts(sass):
     code = {int(address, 16): text for address, text in _INSTRUCTION.findall(sass)}
     jumps = {at: re.match(r"BRA.*0x(\w+)", text) for at, text in code.items()}
     bodies = [range(int(jump[1], 16), at + 16, 16) for at, jump in jumps.items() if jump]
-    products = {body: sum(_products(code[at]) for at in body) for body in bodies}
+    products = {body: sum(count_products(code[at]) for at in body) for body in bodies}
     bodies = [body for body in bodies if products[body]]
     loops = [
         {

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import fusedformer as ff
 from fusedformer.testing.accuracy import differentiate
 
-pytestmark = on_backends("reference", "cpu", "triton")
+pytestmark = on_backends("reference", "cpu", "triton", "cuda")
 
 
 def slopes(*shape):

@@ -184,8 +184,7 @@ def test_the_demo_runs(capsys):
 
 
 @pytest.mark.skipif(GPU, reason="a rehearsal for machines without one")
-def test_tuning_writes_a_table_that_the_launchers_read(tmp_path, monkeypatch, capsys):
-    assert "needs a GPU" in run_cli(capsys, "tune")[2]
+def test_tuning_writes_a_table_that_the_launchers_read(tmp_path, monkeypatch):
     keys = [("forward", 16, 64, "plain"), ("keys", 16, 64, "rich")]
 
     def fewer_stages_are_faster(works, *_):

@@ -9,7 +9,7 @@ from backends import GPU
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fusedformer as ff
-from fusedformer.kernels.backends import cuda
+from fusedformer.kernels.backends import BACKENDS
 
 pytestmark = pytest.mark.skipif(GPU, reason="a real GPU runs the real thing")
 H100 = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
@@ -20,7 +20,7 @@ def _fake_h100():
     with (
         mock.patch("torch.cuda.get_device_properties", return_value=H100),
         mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
-        mock.patch.object(cuda, "_BUILT", True),
+        mock.patch.dict(vars(BACKENDS["cuda"]), _obstacles={torch.device("cuda", 0): None}),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         yield

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import fusedformer as ff
 from fusedformer.testing import plain
 
-with_rms = on_backends("reference", "cpu", "triton")
+with_rms = on_backends("reference", "cpu", "triton", "cuda")
 with_elementwise = on_backends("reference", "cpu", "triton")
 
 

@@ -141,6 +141,8 @@ class Arguments {
         [=](Part part, Launch launch) { kernel(narrowed(call, part), launch); });
   }
 
+  DeviceScratch scratch{};
+
  private:
   struct Name {
     const char* text;
@@ -154,11 +156,14 @@ class Arguments {
 
   Launch checked_launch() {
     const int workers = integer("workers");
+    if (name_at(count_ - 1) == "scratch")
+      if (const Tensor found = flat<int8_t>("scratch"))
+        scratch = {data_of<char>(found), size_at(found, 1)};
     for (int index = 0; index < count_; ++index)
       if (!(read_ >> index & 1) && values_[index].type_index != kTVMFFINone &&
           values_[index].v_int64)
         fail(name_at(index), "is not implemented");
-    return {workers, device_};
+    return {workers, device_, &scratch};
   }
 
   std::string_view name_at(int index) const { return {names_[index].text, names_[index].length}; }
@@ -207,17 +212,20 @@ int reporting_errors(Body body) {
   }
 }
 
-inline int guarded(void (*binding)(Arguments&), const TVMFFIAny* values, int count) {
+inline int guarded(void (*binding)(Arguments&), const TVMFFIAny* values, int count,
+                   TVMFFIAny* result) {
   return reporting_errors([&] {
     Arguments arguments(values, count);
     binding(arguments);
+    result->type_index = kTVMFFIInt;
+    result->v_int64 = arguments.scratch.needed;
   });
 }
 
 }  // namespace ff
 
-#define FF_EXPORT(name)                                                                    \
-  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_named_##name(void*, const TVMFFIAny* values, \
-                                                           int32_t count, TVMFFIAny*) {    \
-    return ff::guarded(ff::bind_##name, values, count);                                    \
+#define FF_EXPORT(name)                                                                     \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_named_##name(void*, const TVMFFIAny* values,  \
+                                                           int32_t count, TVMFFIAny* out) { \
+    return ff::guarded(ff::bind_##name, values, count, out);                                \
   }

@@ -172,9 +172,25 @@ struct LayerNormGradients {
 
 enum class Activation : int { kNone, kRelu, kGelu, kGeluTanh, kSilu };
 
+// Device memory that lasts one call. A launcher that takes more than there is launches nothing,
+// and Python, told the need, calls again.
+struct DeviceScratch {
+  char* data;
+  int64_t size, needed;
+
+  template <class T>
+  T* take(int64_t count) {
+    const int64_t first = needed;
+    needed += round_up(count * int64_t(sizeof(T)), 256);
+    return sufficed() ? reinterpret_cast<T*>(data + first) : nullptr;
+  }
+  bool sufficed() const { return needed <= size; }
+};
+
 // Where a kernel runs. `workers` counts threads on a CPU and multiprocessors on a GPU.
 struct Launch {
   int workers, device;
+  DeviceScratch* scratch;
 };
 
 // Each native library defines these six.

@@ -7,14 +7,19 @@
 #include "common/philox.h"
 #include "cuda/ptx.cuh"
 
-#define FF_DEVICE __device__ __forceinline__
-#define FF_UNROLL _Pragma("unroll")
-#define FF_ROLLED _Pragma("unroll 1")
-
 namespace ff {
 
 constexpr unsigned kWholeWarp = 0xffffffffu;
 constexpr float kHidden = -INFINITY;
+
+FF_DEVICE int lane_id() { return threadIdx.x % 32; }
+FF_DEVICE int warp_id() { return threadIdx.x / 32; }
+
+// For a condition on which the lanes agree. The vote tells ptxas so; otherwise it guards every
+// shuffle after the branch against divergence.
+FF_DEVICE bool uniform(bool condition) { return __any_sync(kWholeWarp, condition); }
+// Likewise, what derives from this can stay in the registers that a warp's lanes share.
+FF_DEVICE int uniform_warp_id() { return __shfl_sync(kWholeWarp, warp_id(), 0); }
 
 // What to subtract before exp. A row with nothing visible must not compute inf - inf.
 FF_DEVICE float shift_for(float row_max) { return row_max == kHidden ? 0.f : row_max; }
@@ -52,9 +57,9 @@ using Run = float[kRun];
 // A run on its way from memory. Nothing waits for it before `into`, so several can be in flight.
 // Columns from `width` on read as zero.
 template <DType T>
-class Fetch {
+class RunLoad {
  public:
-  FF_DEVICE Fetch(const Matrix& row, int column, int width)
+  FF_DEVICE RunLoad(const Matrix& row, int column, int width)
       : row_{row.data, 0, row.column_stride, T}, column_(column), width_(width) {
     const char* start = in_global(row.data + int64_t(column) * kSize);
     whole_ = row.column_stride == 1 && column + kRun <= width && aligned(start, sizeof(Piece));
@@ -92,10 +97,10 @@ class Fetch {
 
 // For the small tensors, whose dtype is not worth a kernel of its own.
 FF_DEVICE void read_any_run(const Matrix& row, int column, int width, Run& x) {
-  if (row.dtype == DType::kFloat32) Fetch<DType::kFloat32>(row, column, width).into(x);
-  else if (row.dtype == DType::kBool) Fetch<DType::kBool>(row, column, width).into(x);
-  else if (row.dtype == DType::kBFloat16) Fetch<DType::kBFloat16>(row, column, width).into(x);
-  else Fetch<DType::kFloat16>(row, column, width).into(x);
+  if (row.dtype == DType::kFloat32) RunLoad<DType::kFloat32>(row, column, width).into(x);
+  else if (row.dtype == DType::kBool) RunLoad<DType::kBool>(row, column, width).into(x);
+  else if (row.dtype == DType::kBFloat16) RunLoad<DType::kBFloat16>(row, column, width).into(x);
+  else RunLoad<DType::kFloat16>(row, column, width).into(x);
 }
 
 // The row's column stride must be 1.

@@ -19,11 +19,23 @@ inline void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status));
 }
 
+// 80 for sm_80
+inline int capability(int device) {
+  int major = 0, minor = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
+        "naming the chip");
+  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device),
+        "naming the chip");
+  return 10 * major + minor;
+}
+
 class OnDevice {
  public:
   explicit OnDevice(int device) : device_(device) {
     check(cudaGetDevice(&previous_), "finding the current device");
-    if (previous_ != device_) check(cudaSetDevice(device_), "selecting the tensors' device");
+    // Even for the current device: a new thread has no context until then, and the driver wants
+    // one.
+    check(cudaSetDevice(device_), "selecting the tensors' device");
   }
   ~OnDevice() {
     if (previous_ != device_) cudaSetDevice(previous_);
@@ -33,19 +45,25 @@ class OnDevice {
   int device_, previous_ = 0;
 };
 
+struct Grid {
+  int64_t x;
+  int y;
+
+  Grid(int64_t x, int y = 1) : x(x), y(y) {}
+};
+
 template <class... Arguments>
-void launch(void (*kernel)(Arguments...), Launch where, int64_t blocks, int threads,
-            int shared_bytes, std::type_identity_t<Arguments>... arguments) {
-  // The most that a block gets without asking, and the most on every chip from sm_80 on.
-  constexpr int kDefaultShared = 48 << 10, kMostShared = 99 << 10;
-  if (blocks > INT32_MAX)
+void launch(void (*kernel)(Arguments...), Launch where, Grid grid, int threads, int shared_bytes,
+            std::type_identity_t<Arguments>... arguments) {
+  constexpr int kDefaultShared = 48 << 10;  // the most that a block gets without asking
+  if (grid.x > INT32_MAX)
     throw std::runtime_error("the call needs more blocks than a CUDA grid has");
   const OnDevice guard(where.device);
   if (shared_bytes > kDefaultShared)
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostShared),
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
           "reserving shared memory");
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(unsigned(blocks));
+  config.gridDim = dim3(unsigned(grid.x), grid.y);
   config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared_bytes;
   config.stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, where.device));

@@ -10,13 +10,14 @@
 
 namespace ff {
 
-using Held = Run[kRuns];
+// A thread's share of a segment of a row.
+using Slice = Run[kRuns];
 
 template <DType T>
-struct Fetches {
-  Fetch<T> runs[kRuns];
+struct SliceLoad {
+  RunLoad<T> runs[kRuns];
 
-  FF_DEVICE void into(Held& x) const {
+  FF_DEVICE void into(Slice& x) const {
     FF_UNROLL
     for (int run = 0; run < kRuns; ++run) runs[run].into(x[run]);
   }
@@ -77,7 +78,7 @@ struct RowPlan {
 
   // Calls body(run, index in the run, column).
   template <class Body>
-  FF_DEVICE void for_each_held(int first, Body body) const {
+  FF_DEVICE void for_each_element(int first, Body body) const {
     FF_UNROLL
     for (int run = 0; run < kRuns; ++run) {
       FF_UNROLL
@@ -87,21 +88,21 @@ struct RowPlan {
 
   // Only columns below `limit` are touched, so a thread with no row passes 0.
   template <DType T>
-  FF_DEVICE Fetches<T> fetch(const Matrix& row, int first, int limit) const {
+  FF_DEVICE SliceLoad<T> fetch(const Matrix& row, int first, int limit) const {
     return {{{row, column(first, 0), limit}, {row, column(first, 1), limit}}};
   }
-  FF_DEVICE void read_any(const Matrix& row, int first, int limit, Held& x) const {
+  FF_DEVICE void read_any(const Matrix& row, int first, int limit, Slice& x) const {
     FF_UNROLL
     for (int run = 0; run < kRuns; ++run) read_any_run(row, column(first, run), limit, x[run]);
   }
   template <DType T>
-  FF_DEVICE void write(const Matrix& row, int first, int limit, const Held& x) const {
+  FF_DEVICE void write(const Matrix& row, int first, int limit, const Slice& x) const {
     FF_UNROLL
     for (int run = 0; run < kRuns; ++run) write_run<T>(row, column(first, run), limit, x[run]);
   }
 
   // Four neighbours each make one draw, and each takes one word of all four.
-  FF_DEVICE void drop(const Dropout& dropout, int64_t row, int first, Held& x) const {
+  FF_DEVICE void drop(const Dropout& dropout, int64_t row, int first, Slice& x) const {
     if (!dropout) return;
     const int quarter = threadIdx.x % 4;
     FF_UNROLL

@@ -1,5 +1,6 @@
 """Loads and calls the compiled libraries."""
 
+from collections.abc import Container
 from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,7 +25,8 @@ def argument_names(kernel: str) -> str:
     return " ".join([*description.inputs, *description.buffers, "workers"]).replace("?", "")
 
 
-def load_library(path: Path) -> SimpleNamespace:
+def load_library(path: Path, with_scratch: Container[str] = ()) -> SimpleNamespace:
+    """The kernels in `with_scratch` also take scratch memory, and return the bytes they need."""
     import tvm_ffi
 
     try:
@@ -34,7 +36,9 @@ def load_library(path: Path) -> SimpleNamespace:
             f"cannot load fusedformer's kernels from {path}; reinstall the package. {error}"
         ) from error
     # A string that has been through the FFI is not copied again on each call.
-    lists = tvm_ffi.Array([argument_names(name) for name in KERNELS])
+    lists = tvm_ffi.Array(
+        [argument_names(name) + " scratch" * (name in with_scratch) for name in KERNELS]
+    )
     functions = {
         name: partial(module[f"named_{name}"], names)
         for name, names in zip(KERNELS, lists, strict=True)

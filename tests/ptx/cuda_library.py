@@ -20,7 +20,7 @@ import tvm_ffi
 from building import build_once
 
 from csrc import build
-from fusedformer.kernels.backends import BACKENDS, native
+from fusedformer.kernels.backends import BACKENDS
 from ptx import executor
 
 # DLPack gives CPU tensors this index.
@@ -75,7 +75,7 @@ def checked(function):
 
 @cache
 def _library(chip, objects):
-    loaded = native.load_library(relink(objects, chip))
+    loaded = BACKENDS["cuda"].load(relink(objects, chip))
     kernels = {name: checked(value) for name, value in vars(loaded).items() if name != "module"}
     return SimpleNamespace(module=loaded.module, **kernels)
 
