@@ -1,4 +1,4 @@
-"""What `make gpu` runs: build, test and time the GPU kernels, with no network, in nine minutes.
+"""What `make gpu` runs: build, test, time and tune the GPU kernels, offline, in ten minutes.
 
 It uses the interpreter's own torch, and installs only into build/gpu. Each step has a time limit
 and a log of its own, and a failure does not stop the later ones. Without a GPU it rehearses the
@@ -59,11 +59,13 @@ def stages() -> list[list[Step]]:
     install = python("pip", "install", "--no-index", "--no-deps", "--upgrade", f"--target={SITE}")
     wheels = sorted(map(str, WHEELS.glob("*.whl")))
     bench = python("fusedformer", "bench", "attention", "softmax", "layer_norm", "--quick")
+    tables = [f"--dispatch={RESULTS / 'dispatch.json'}", f"--out={RESULTS / 'tilings.json'}"]
     return [
         [Step("wheels", 20, [*install, *wheels])] if wheels else [],
         [Step("build", 140 if GPU else 600, [*install, "--no-build-isolation", str(ROOT)])],
         testing(),
         [Step("bench", 110, [*bench, f"--out={RESULTS}"])],
+        [Step("tune", 110, python("fusedformer", "tune", "--minutes=1.5", *tables))],
     ]
 
 
