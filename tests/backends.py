@@ -39,7 +39,12 @@ def _other_library(variant):
     if variant == "aarch64":
         return remote.load_library()
     # AVX-512's vector width, compiled for whatever this processor has.
-    flags = ["-DFF_LANES=16", "-O1", "-Wno-psabi"]
+    flags = [
+        "-DFF_LANES=16",
+        "-O1",
+        "-Wno-psabi",
+        f'-DFF_PAIRS="{Path(__file__).with_name("pairs.h")}"',
+    ]
     return native.load_library(build_once(build.cpu_library("cpu_16_lanes", flags)))
 
 

@@ -136,8 +136,8 @@ class Backward {
                       sums_.d_v.from(keys.begin), into);
     problem_.multiply(transposed(d_logits_), queries, width, call_.dim, rows,
                       sums_.d_k.from(keys.begin), into);
-    problem_.multiply(plain(d_logits_), keys_.rows(keys), rows, call_.dim, width,
-                      d_queries_.from(tile.slot), first ? Into::kOverwrite : Into::kAdd);
+    keys_.mix(d_logits_, rows, keys, d_queries_.from(tile.slot),
+              first ? Into::kOverwrite : Into::kAdd);
   }
 
   // Turns logits into the weights that met the values, and those weights' gradients into the

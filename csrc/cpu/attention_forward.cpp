@@ -104,9 +104,8 @@ class Forward {
       running.sums[r] += lane_sum(exponentiate(scores_.row(r), width, shifts[r], [](int) {}));
     if (call_.dropout) drop(tile, visit.keys);
     values_.for_each_part(call_.v, visit.keys, [&](Span part, int column) {
-      problem_.multiply(plain(scores_.from(0, column)), values_.rows(part), rows, call_.value_dim,
-                        part.size(), running.values,
-                        first && !column ? Into::kOverwrite : Into::kAdd);
+      values_.mix(scores_.from(0, column), rows, part, running.values,
+                  first && !column ? Into::kOverwrite : Into::kAdd);
     });
   }
 

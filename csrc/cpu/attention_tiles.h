@@ -81,9 +81,10 @@ class Problem {
         ahead.queue(next.query_rows(*view, head * group + member), next.queries, view->width);
   }
 
-  void multiply(const Factor& a, Panel b, int rows, int width, int depth, Panel c, Into into,
-                float scale = 1.f) const {
-    gemm(a, b, rows, width, depth, c, {into, scale, in_bf16}, ahead);
+  void multiply(const Factor& a, Panel b, int rows, int width, int depth, Panel c,
+                Into into) const {
+    gemm(a, b, rows, width, depth, c,
+         {into, 1.f, in_bf16 ? Rounding::kBothFactors : Rounding::kNone}, ahead);
   }
 
   int most_tile_rows() const { return tile_heads_ * lesser(sequence.queries, kQueryTile); }
@@ -256,7 +257,10 @@ class KeyBlock {
         width_(width),
         scale_(scale),
         spare_(make_panel(scratch, capacity, width)),
-        columns_(by_dots_ ? Panel{} : make_panel(scratch, round_up(width, 4), capacity)) {}
+        columns_(by_dots_ ? Panel{} : make_panel(scratch, round_up(width, 4), capacity)),
+        narrow_rows_(problem.in_bf16 ? make_panel(scratch, ceil_div(capacity, 2), width) : Panel{}),
+        narrow_columns_(problem.in_bf16 ? make_panel(scratch, ceil_div(width, 2), capacity)
+                                        : Panel{}) {}
 
   // Rows that a product reads many times are copied, because a large stride thrashes the cache.
   void load_rows(const Matrix& source, Span keys, bool reread) {
@@ -271,6 +275,7 @@ class KeyBlock {
       rows_ = spare_;
       pack(source, run.size(), width_, spare_.from(run.begin - keys.begin));
     });
+    if (reread && problem_.in_bf16) narrow(rows_, keys.size(), width_, narrow_rows_);
   }
   void load_for_products(const View& view, Span keys, bool reread = false) {
     load(view, keys, reread);
@@ -278,6 +283,7 @@ class KeyBlock {
   }
   void prepare_products(Span keys) const {
     if (!by_dots_) transpose(rows_, keys.size(), width_, columns_);
+    if (problem_.in_bf16) narrow(columns_, width_, keys.size(), narrow_columns_);
   }
 
   // Calls body(part of the keys, where it starts among them) with that part loaded. A few rows
@@ -299,22 +305,33 @@ class KeyBlock {
     problem_.ahead.lead = 0;
   }
 
-  Panel rows(Span keys) const { return rows_.from(keys.begin - first_); }
-
+  // result = scale * left * the transpose of these keys' rows
   void products(Panel left, int count, Span keys, Panel result) const {
+    const int skipped = keys.begin - first_;
     if (by_dots_)
-      dot_rows(left, rows(keys), count, keys.size(), width_, scale_, result, problem_.ahead);
-    else
-      problem_.multiply(plain(left), columns_.from(0, keys.begin - first_), count, keys.size(),
-                        width_, result, Into::kOverwrite, scale_);
+      return dot_rows(left, rows_.from(skipped), count, keys.size(), width_, scale_, result,
+                      problem_.ahead);
+    const Panel right = problem_.in_bf16 ? narrow_columns_ : columns_;
+    gemm(plain(left), right.from(0, skipped), count, keys.size(), width_, result,
+         {Into::kOverwrite, scale_, rounding()}, problem_.ahead);
+  }
+
+  // result = or += weights * these keys' rows, which were loaded to be reread
+  void mix(Panel weights, int count, Span keys, Panel result, Into into) const {
+    const int skipped = keys.begin - first_;  // whole vectors, and so whole pairs
+    gemm(plain(weights), problem_.in_bf16 ? narrow_rows_.from(skipped / 2) : rows_.from(skipped),
+         count, width_, keys.size(), result, {into, 1.f, rounding()}, problem_.ahead);
   }
 
  private:
+  Rounding rounding() const { return problem_.in_bf16 ? Rounding::kLeftFactor : Rounding::kNone; }
+
   const Problem& problem_;
   const bool by_dots_;
   const int width_;
   const float scale_;
   const Panel spare_, columns_;
+  const Panel narrow_rows_, narrow_columns_;  // in bf16, rounded once for all the tiles
   Panel rows_{};
   int first_ = 0;
 };

@@ -121,21 +121,32 @@ bool multiplies_bf16() {
 #ifdef FF_AVX512
   // Intel's processors have the instruction too, but a gain has been measured only on AMD's.
   return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#elif defined(FF_PAIRS)
+  return true;
 #else
   return false;
 #endif
 }
 
+void narrow(Panel b, int depth, int width, Panel target) {
+#ifdef FF_PAIRS
+  pair_rows(b.data, b.stride, depth, width, target);
+#endif
+}
+
 void gemm(const Factor& a, Panel b, int rows, int width, int depth, Panel c, Product product,
           Prefetcher& ahead) {
-#ifdef FF_AVX512
-  if (product.in_bf16) {
+#ifdef FF_PAIRS
+  if (product.rounding != Rounding::kNone) {
     Scratch scratch;
+    const int pairs = ceil_div(depth, 2);
     const Factor left = a.depth_stride == 1
                             ? plain(pair_columns(a.data, a.row_stride, rows, depth, scratch))
-                            : transposed(pair_rows(a.data, a.depth_stride, depth, rows, scratch));
-    const Panel right = pair_rows(b.data, b.stride, depth, width, scratch);
-    return tiled_gemm<Pairs>(left, right, rows, width, ceil_div(depth, 2), c, product, ahead);
+                            : transposed(pair_rows(a.data, a.depth_stride, depth, rows,
+                                                   make_panel(scratch, pairs, rows)));
+    if (product.rounding == Rounding::kBothFactors)
+      b = pair_rows(b.data, b.stride, depth, width, make_panel(scratch, pairs, width));
+    return tiled_gemm<Pairs>(left, b, rows, width, pairs, c, product, ahead);
   }
 #endif
   tiled_gemm<Singles>(a, b, rows, width, depth, c, product, ahead);

@@ -18,15 +18,20 @@ FF_INLINE Factor transposed(Panel panel) { return {panel.data, 1, panel.stride};
 
 enum class Into : bool { kOverwrite, kAdd };
 
+// The two ways in bf16 are only for where `multiplies_bf16` says so.
+enum class Rounding { kNone, kBothFactors, kLeftFactor };  // with the last, b comes from `narrow`
+
 struct Product {
   Into into;
   float scale = 1.f;
-  // Rounds both factors to bf16. Only where `multiplies_bf16` says so.
-  bool in_bf16 = false;
+  Rounding rounding = Rounding::kNone;
 };
 
 // Whether this processor multiplies pairs of bf16 faster than it does fp32.
 bool multiplies_bf16();
+
+// Rounds a right factor that many products read. Two of its rows make one of the target.
+void narrow(Panel b, int depth, int width, Panel target);
 
 // c (rows x width) = or += scale * a (rows x depth) * b (depth x width)
 void gemm(const Factor& a, Panel b, int rows, int width, int depth, Panel c, Product product,

@@ -128,7 +128,7 @@ void multiply_rows(const PackedLinear& call, Share rows, Share slices) {
     block.levels = levels;
     return (DotQuads::supported() ? multiply<DotQuads> : multiply<Quads>)(call, block, slices);
   }
-#ifdef FF_AVX512
+#ifdef FF_PAIRS
   if (multiplies_bf16()) {
     block.x = pair_columns(block.x.data, block.x.stride, block.rows, call.depth, scratch);
     return multiply<Pairs>(call, block, slices);

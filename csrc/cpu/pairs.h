@@ -6,6 +6,7 @@
 #include "cpu/microkernel.h"
 
 #ifdef FF_AVX512
+#define FF_PAIRS
 namespace ff {
 
 struct Pairs : Singles {
@@ -39,8 +40,7 @@ inline Panel pair_columns(const float* data, int64_t stride, int rows, int width
 }
 
 // Pairs neighbouring rows. An odd last one is paired with zeros.
-inline Panel pair_rows(const float* data, int64_t stride, int rows, int width, Scratch& scratch) {
-  const Panel pairs = make_panel(scratch, ceil_div(rows, 2), width);
+inline Panel pair_rows(const float* data, int64_t stride, int rows, int width, Panel pairs) {
   const Ints order = from_lanes([](int lane) { return lane | (lane + kLanes) << 16; });
   for (int r = 0; r < rows; r += 2) {
     const float* even = data + r * stride;
@@ -54,4 +54,6 @@ inline Panel pair_rows(const float* data, int64_t stride, int rows, int width, S
 }
 
 }  // namespace ff
+#elif defined(FF_PAIRS)
+#include FF_PAIRS  // the tests' stand-in, for processors without the instructions
 #endif
