@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
@@ -36,9 +37,14 @@ class BuildWithNinja(build_ext):
             self.copy_file(str(path), target)
 
 
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
 setup(
     packages=packages(),
     package_dir={"": "src"} | FOLDERS,
     ext_modules=[Extension(f"{PACKAGE}.{library.name}", sources=[]) for library in LIBRARIES],
-    cmdclass={"build_ext": BuildWithNinja},
+    cmdclass={"build_ext": BuildWithNinja, "bdist_wheel": WheelForAnyPython},
 )
