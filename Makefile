@@ -34,7 +34,7 @@ lint: $(VENV)/.installed
 
 # Rewrites docs/benchmarks.md and its plots from the committed results.
 docs: $(VENV)/.installed
-	$(BIN)/fusedformer bench --report benchmarks/results/cpu.json --out docs
+	$(BIN)/fusedformer bench --report $(sort $(wildcard benchmarks/results/*.json)) --out docs
 
 gpu:
 	$(PYTHON) scripts/gpu.py

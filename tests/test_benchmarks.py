@@ -133,16 +133,18 @@ def test_only_recurrence_needs_more_steps_for_a_longer_sequence():
 
 
 def test_the_docs_page_is_what_the_committed_results_give(capsys, tmp_path):
-    results = ROOT / "benchmarks" / "results" / "cpu.json"
-    assert run_cli(capsys, "bench", "--report", results, "--out", tmp_path)[0] == 0
+    results = sorted(ROOT.glob("benchmarks/results/*.json"))
+    assert run_cli(capsys, "bench", "--report", *results, "--out", tmp_path)[0] == 0
     assert (tmp_path / "benchmarks.md").read_text() == (ROOT / "docs" / "benchmarks.md").read_text()
     assert {path.name for path in tmp_path.glob("plots/*")} == {
         "ratios.png",
         "scaling.png",
         "table1.png",
     }
-    assert set(suites.load(results)["suites"]) == set(suites.NAMES)
-    assert "1.00x" in run_cli(capsys, "bench", "--compare", results, results)[1]
+    assert sorted(name for path in results for name in suites.load(path)["suites"]) == sorted(
+        suites.NAMES
+    )
+    assert "1.00x" in run_cli(capsys, "bench", "--compare", results[0], results[0])[1]
 
 
 def test_the_cases_run_under_pytest_benchmark():

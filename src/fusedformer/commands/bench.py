@@ -25,7 +25,11 @@ def declare(parser: ArgumentParser) -> None:
         "--out", type=Path, default=Path("results"), metavar="DIR", help="default: results"
     )
     parser.add_argument(
-        "--report", type=Path, metavar="F", help="only write the report for these results"
+        "--report",
+        type=Path,
+        nargs="+",
+        metavar="F",
+        help="only write the report for these results",
     )
     parser.add_argument(
         "--compare", type=Path, nargs=2, metavar="F", help="only compare two files of results"
@@ -120,5 +124,5 @@ def run(arguments: Namespace) -> None:
         return
     from fusedformer.benchmarks.report import write_report  # matplotlib is slow to import
 
-    results = suites.load(arguments.report) if arguments.report else _measure(arguments)
-    print(f"\nThe report is {write_report(results, arguments.out)}")
+    runs = [*map(suites.load, arguments.report)] if arguments.report else [_measure(arguments)]
+    print(f"\nThe report is {write_report(runs, arguments.out)}")
