@@ -21,7 +21,8 @@ def sinusoids(length: int, width: int, like: Tensor) -> Tensor:
     exact = torch.promote_types(like.dtype, torch.float32)
     rates = 10000 ** (-torch.arange(0, width, 2, device=like.device, dtype=exact) / width)
     angles = torch.arange(length, device=like.device, dtype=exact)[:, None] * rates
-    return torch.stack((angles.sin(), angles.cos()), -1).flatten(1)[:, :width].to(like.dtype)
+    table = torch.stack((angles.sin(), angles.cos()), -1).flatten(1)
+    return table[:, :width].to(like.dtype).contiguous()
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
