@@ -118,7 +118,9 @@ class CTranslate2:
             files |= ctranslate2_format.tokenizer_files(tokenizer, model.config)
         write_files(Path(self._folder.name), files)
         self._setup = _Setup(self._folder.name, model.embedding.device.type, precision, layout)
-        self._process = ProcessPoolExecutor(1, get_context("spawn"))
+        context = get_context("forkserver")
+        context.set_forkserver_preload([__name__, "ctranslate2"])
+        self._process = ProcessPoolExecutor(1, context)
 
     def search(
         self, sources: list[list[int]], beam: int, fewest: int, most: int

@@ -158,7 +158,7 @@ def test_graphs_go_on_with_finished_and_unused_sentences():
     cuda = {"CUDAGraph": Graph, "graph": capture, "Stream": object, "device": nullcontext}
     with mock.patch.object(replay, "record", record), mock.patch.multiple(torch.cuda, **cuda):
         found = Searcher(model)(sources, search)
-    assert sorted(len(graph.state[0]) for graph in captured) == [1, 2, 4, 7]
+    assert {len(graph.state[0]) for graph in captured} == {1, 2, 4, 7}
     assert_same(found, Searcher(model)(sources, search))
 
 

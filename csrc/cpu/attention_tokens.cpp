@@ -30,7 +30,7 @@ class Successor {
       : call_(call),
         own_(own),
         next_(next),
-        each_time_(ceil_div(next.count, call.queries * call.heads)) {}
+        each_time_(ceil_div(next.count, call.queries * (call.heads + own.count / kLanes))) {}
 
   FF_INLINE void fetch_some() {
     for (const int end = lesser(done_ + each_time_, next_.count); done_ < end; ++done_) {
@@ -51,18 +51,25 @@ class Successor {
   int done_ = 0;
 };
 
-FF_INLINE void score(const float* query, const Tokens& tokens, int64_t offset, int dim, float scale,
-                     float* scores) {
-  for (int first = 0; first < tokens.count; first += kLanes) {
+// A query's scores for a vector of keys from `first`, in every head.
+FF_INLINE void score(const Attention& call, const float* query, const Tokens& tokens, int first,
+                     Panel scores) {
+  const int group = call.heads / call.kv_heads, dim = call.dim;
+  const Ints real = lane_index() < tokens.count - first;
+  const float* keys[kLanes];
+  unrolled<kLanes>([&](auto i) FF_LAMBDA { keys[i] = tokens.keys[first + i]; });
+  for (int head = 0; head < call.heads; ++head, query += call.q.head_stride) {
+    int64_t offset = (group == 1 ? head : head / group) * call.k.head_stride;
     Floats sums[kLanes] = {};
-    for (int column = 0; column < dim; column += kLanes) {
+#pragma GCC unroll 1
+    for (int column = 0; column < dim; column += kLanes, offset += kLanes) {
+      // One index serves all keys, where the compiler would keep a pointer for each.
+      asm("" : "+r"(offset));
       const Floats q = load(query + column);
-      unrolled<kLanes>([&](auto i) FF_LAMBDA {
-        sums[i] = multiply_add(q, load(tokens.keys[first + i] + offset + column), sums[i]);
-      });
+      unrolled<kLanes>(
+          [&](auto i) FF_LAMBDA { sums[i] = multiply_add(q, load(keys[i] + offset), sums[i]); });
     }
-    const Ints real = lane_index() < tokens.count - first;
-    store(scores + first, real ? row_sums(sums) * scale : splat(kHidden));
+    store(scores.row(head) + first, real ? row_sums(sums) * call.scale : splat(kHidden));
   }
 }
 
@@ -87,9 +94,8 @@ void attend_row(const Attention& call, int64_t batch, const Tokens& tokens, Succ
                 Panel scores, float* gains) {
   const int group = call.heads / call.kv_heads;
   for (int query = 0; query < call.queries; ++query) {
-    for (int head = 0; head < call.heads; ++head) {
-      score(call.q.matrix(batch, head).row<float>(query), tokens, head / group * call.k.head_stride,
-            call.dim, call.scale, scores.row(head));
+    for (int first = 0; first < tokens.count; first += kLanes) {
+      score(call, call.q.row<float>(query) + batch * call.q.batch_stride, tokens, first, scores);
       successor.fetch_some();
     }
     for (int head = 0; head < call.heads; ++head) {
@@ -98,8 +104,10 @@ void attend_row(const Attention& call, int64_t batch, const Tokens& tokens, Succ
       gains[head] = inverse_or_zero(lane_sum(exponentiate(row, tokens.count, shift, [](int) {})));
     }
     for (int head = 0; head < call.heads; ++head) {
-      float* out = call.out.matrix(batch, head).row<float>(query);
-      const int64_t offset = head / group * call.v.head_stride;
+      float* out =
+          call.out.row<float>(query) + batch * call.out.batch_stride + head * call.out.head_stride;
+      const int64_t offset = (group == 1 ? head : head / group) * call.v.head_stride;
+      successor.fetch_some();
       int column = 0;
       for (; column + 4 * kLanes <= call.value_dim; column += 4 * kLanes)
         mix<4>(scores.row(head), tokens, offset + column, gains[head], out + column);

@@ -5,6 +5,7 @@
 
 #include "common/arguments.h"
 #include "cpu/elements.h"
+#include "cpu/prefetch.h"
 #include "cpu/rows.h"
 #include "cpu/vector_math.h"
 
@@ -17,7 +18,7 @@ struct Beams {
   int32_t *going, *lengths, *block_table, *history, *limits, *endings, *best_tokens;
   float *log_p, *best_scores;
   int64_t sentences;
-  int beam, n_best, capacity, vocabulary, end;
+  int beam, parents, n_best, capacity, vocabulary, end;
   float alpha;
 
   float penalty(int length) const { return std::pow((5.f + length) / 6.f, alpha); }
@@ -25,7 +26,7 @@ struct Beams {
 
 Beams narrowed(Beams call, Part part) {
   const int64_t first = part.first_of(call.sentences), row = first * call.beam;
-  call.logits = call.logits.from(row);
+  call.logits = call.logits.from(first * call.parents);
   for (int32_t** each : {&call.going, &call.limits, &call.endings}) *each += first;
   for (int64_t** each : {&call.tokens, &call.positions}) *each += row;
   for (int32_t** each : {&call.block_table, &call.history}) *each += row * call.capacity;
@@ -67,6 +68,7 @@ constexpr int kGroup = 16 * kLanes;
 float extend(const Beams& call, int parent, const Ranking* words) {
   Scratch scratch;
   const Row<Float32, true> row(call.logits, parent);
+  const float* logits = call.logits.row<float>(parent);
   const auto read = [&](int column, auto count)
                         FF_LAMBDA { return padded(row.read(column, count), count, kHidden); };
   // The best words can only lie in the few groups whose maxima are high enough.
@@ -80,12 +82,12 @@ float extend(const Beams& call, int parent, const Ranking* words) {
     highest = greater(highest, maxima[group] = lane_max(lanes));
   }
   const Floats sums = sum_over(call.vocabulary, [&](int column, auto count) FF_LAMBDA {
+    prefetch_beyond(logits + column, 4 * call.logits.row_stride);
     return exp_nonpositive(read(column, count) - highest);
   });
   const float log_sum = std::log(lane_sum(sums)), so_far = call.log_p[parent];
   const auto score = [&](float logit) FF_LAMBDA { return logit - highest - log_sum + so_far; };
 
-  const float* logits = call.logits.row<float>(parent);
   for (int group = 0; words && group < groups; ++group) {
     if (!words->admits(score(maxima[group]))) continue;
     for_each_vector(group * kGroup, lesser((group + 1) * kGroup, call.vocabulary),
@@ -128,7 +130,7 @@ void advance(const Beams& call) {
   Scratch scratch;
   const Ranking words(scratch, beam), endings(scratch, beam);
   // A beam that is already behind all the words cannot catch up with them.
-  for (int parent = 0; parent < beam; ++parent) {
+  for (int parent = 0; parent < call.parents; ++parent) {
     if (!words.admits(call.log_p[parent])) continue;
     const float ending = extend(call, parent, length == *call.limits ? nullptr : &words);
     if (length) endings.offer({ending, parent});
@@ -175,6 +177,7 @@ void bind_advance_beams(Arguments& args) {
   call.block_table = data_of<int32_t>(table);
   call.sentences = size_at(table, 3);
   call.beam = size_at(table, 2);
+  call.parents = size_at(logits, 2) / call.sentences;
   call.capacity = size_at(table, 1);
   call.history = args.array<int32_t>("history");
   const Tensor best = args.flat<float>("best_scores");

@@ -64,7 +64,8 @@ class Beams(NamedTuple):
 class AdvanceBeamsCall(NamedTuple):
     """One step of the search, on the fields of `Beams`. The words are the tokens after `end`."""
 
-    logits: Tensor  # (sentences * beam, vocabulary)
+    # (sentences * beam, vocabulary), or a row for each sentence while only its first beam lives.
+    logits: Tensor
     going: Tensor
     limits: Tensor
     endings: Tensor

@@ -29,7 +29,7 @@ def advance_beams(call: AdvanceBeamsCall) -> None:
         return rows.gather(1, parents[..., None].expand(-1, -1, capacity))
 
     # Each beam's candidates are its ending and then its likeliest words.
-    log_p = call.logits.float().log_softmax(-1).view(sentences, beam, -1)
+    log_p = call.logits.float().log_softmax(-1).unflatten(0, (sentences, -1))
     words = log_p[..., call.end + 1 :]
     words, choices = words.topk(min(beam, words.shape[-1]))
     full = length == call.limits[:, None]
@@ -37,7 +37,7 @@ def advance_beams(call: AdvanceBeamsCall) -> None:
     endings = (log_p[..., call.end] + call.log_p).masked_fill((length == 0) | idle, -torch.inf)
     scores, places = words.flatten(1).topk(beam)
     parents = places // choices.shape[-1]
-    tokens = choices.flatten(1).gather(1, places) + (call.end + 1)
+    tokens = choices.expand(-1, beam, -1).flatten(1).gather(1, places) + (call.end + 1)
 
     # An ending counts if it is among the `beam` best of all candidates.
     endings, enders = endings.sort(descending=True)

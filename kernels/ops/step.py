@@ -82,8 +82,8 @@ class _AdvanceBeams(_InPlace):
 
     def check(self, call: AdvanceBeamsCall, *extras: Any) -> None:
         sizes = _check_layouts(call, logits=(_FLOAT, "rv"), **self._STATE)
-        if sizes["r"] != sizes["s"] * sizes["b"]:
-            raise ArgumentError(f"logits must have a row for each beam, not {sizes['r']}")
+        if sizes["r"] not in (sizes["s"], sizes["s"] * sizes["b"]):
+            raise ArgumentError(f"logits must have a row a beam or a sentence, not {sizes['r']}")
         if not 0 <= call.end < sizes["v"]:
             raise ArgumentError(f"end must be one of the {sizes['v']} tokens, not {call.end}")
 

@@ -89,7 +89,11 @@ class Tokenizer:
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         """A blank line has no tokens."""
-        encoded = self._processor.encode([line if line.strip() else "" for line in lines])
+        texts = [line if line.strip() else "" for line in lines]
+        # Given a list, SentencePiece starts threads, which takes as long as dozens of lines.
+        encoded = (
+            self._processor.encode(texts) if len(texts) > 32 else map(self._processor.encode, texts)
+        )
         return [
             self._encode_marks(line) if self._keeps_text and _SPACE_MARK in line else tokens
             for line, tokens in zip(lines, encoded, strict=True)

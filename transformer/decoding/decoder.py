@@ -19,6 +19,17 @@ from fusedformer.transformer.model.packing import Packed
 from fusedformer.transformer.model.special_tokens import BEGIN, END
 from fusedformer.transformer.model.transformer import Memory, Transformer
 
+_STRETCH = 8  # steps
+
+
+class _Rows(NamedTuple):
+    """What the model reads of `Beams`."""
+
+    tokens: Tensor
+    positions: Tensor
+    lengths: Tensor
+    block_table: Tensor
+
 
 class Hypothesis(NamedTuple):
     score: float
@@ -49,8 +60,11 @@ class Decoder:
             sizes = (config.key_size, config.value_size)
             return [[like.new_empty(tokens, config.heads, n) for n in sizes] for _ in model.decoder]
 
-        # A step's pages lie together, so the memory of steps that never come is never touched.
-        numbers = torch.arange(room.steps * count * beam, dtype=torch.int32, device=like.device)
+        # A sentence's pages lie together for a few steps, which suits a processor's caches. The
+        # memory of steps that never come is never touched.
+        stretches = -(-room.steps // _STRETCH)
+        numbers = torch.arange(stretches * count * _STRETCH * beam, device=like.device).int()
+        table = numbers.view(stretches, count, _STRETCH, beam).permute(1, 3, 0, 2).flatten(2)
         self._start = Beams(
             going=full(0),
             limits=full(0),
@@ -59,7 +73,7 @@ class Decoder:
             tokens=full(BEGIN, beam, dtype=torch.int64),
             positions=full(0, beam, dtype=torch.int64),
             lengths=full(1, beam),
-            block_table=numbers.view(-1, count, beam).permute(1, 2, 0).contiguous(),
+            block_table=table[..., : room.steps].contiguous(),
             history=full(END, beam, room.steps),
             best_scores=full(-torch.inf, n_best, dtype=torch.float32),
             best_tokens=full(END, n_best, room.steps),
@@ -69,13 +83,13 @@ class Decoder:
         self._columns = torch.arange(room.source_length, dtype=torch.int32, device=like.device)
         self._source_table, self._source_lengths = full(0, room.source_length), full(0)
         self._memory = pages(count * room.source_length)
-        places = model.position_table(room.steps)
-        self._replay = replay.record(
-            partial(_step, model, places, pages(len(numbers)), self._memory, alpha),
-            [*self._beams, self._source_table, self._source_lengths],
-            beam,
-            like,
-        )
+        places, caches = model.position_table(room.steps), pages(len(numbers))
+        step = partial(_step, model, places, caches, self._memory, alpha)
+        state = [*self._beams, self._source_table, self._source_lengths]
+        # At first all beams are alike, so only one runs. No sentence finishes, so none moves.
+        first = _Rows(*(getattr(self._start, name)[:, :1].contiguous() for name in _Rows._fields))
+        self._first_step = replay.record(partial(step, first), state, 1, like)
+        self._later_steps = replay.record(partial(step, None), state, beam, like)
 
     def search(self, source: Packed, limits: list[int]) -> list[list[Hypothesis] | None]:
         """Each sentence's hypotheses, best first, or None if it needs more steps than there are."""
@@ -90,7 +104,9 @@ class Decoder:
         torch.add(source.offsets[:-1, None], self._columns, out=self._source_table[:count])
         self._source_lengths[:count] = source.offsets.diff()
 
-        self._replay.run(count, self.room.steps)
+        if self._first_step.run(count, 1) < count:
+            return [[] for _ in limits]  # some scores are not finite
+        self._later_steps.run(count, self.room.steps - 1)
 
         # The sentences have changed places, but their sources have not.
         starts = self._source_table[:count, 0]
@@ -110,18 +126,20 @@ def _step(
     caches: Memory,
     memory: Memory,
     alpha: float,
+    first: _Rows | None,
     state: Sequence[Tensor],
 ) -> None:
     *fields, source_table, source_lengths = state
     beams = Beams(*fields)
-    table, lengths = beams.block_table.flatten(0, 1), beams.lengths.flatten()
+    rows = first or _Rows(beams.tokens, beams.positions, beams.lengths, beams.block_table)
+    tokens, positions, lengths, table = (x[: len(source_table)].flatten(0, 1) for x in rows)
 
     def attend_cache(cache: list[Tensor], q: Tensor, *fresh: Tensor) -> Tensor:
-        for rows, pages in zip(fresh, cache, strict=True):
-            store_tokens(rows.flatten(1), pages.flatten(1), table, lengths)
+        for x, pages in zip(fresh, cache, strict=True):
+            store_tokens(x.flatten(1), pages.flatten(1), table, lengths)
         return _attend(q, *cache, table=table, lengths=lengths)
 
-    x = model.look_up(beams.tokens.flatten(), beams.positions.flatten(), places)
+    x = model.look_up(tokens, positions, places)
     attends = [partial(attend_cache, cache) for cache in caches]
     attend_source = partial(_attend, table=source_table, lengths=source_lengths)
     advance_beams(model.logits(model.decode(x, attends, memory, attend_source)), beams, END, alpha)
