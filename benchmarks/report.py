@@ -57,7 +57,8 @@ _SECTIONS = {
         "`--run` on Multi30k's test2016. The others have untrained weights, a vocabulary of 10,000 "
         "and 15 tokens a translation. CTranslate2 has the exported model at the same precision, in "
         "a second process whose memory is not measured; its layouts are workers x threads. The "
-        "error compares the losses of two programs' translations under the fp32 model. "
+        "error is the gap between the two translations' losses for each token under the fp32 "
+        "model, as a share of the loss of guessing. "
         "`nn.Transformer` has no cache, and its error is the share of tokens that differ.",
     ),
     "drop_in": (

@@ -1,5 +1,6 @@
 """Translating, beside other programs with the same weights."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -76,7 +77,8 @@ def _greedy(preset: str, count: int, session: Session) -> Race:
 
 def _shortfall(model: Transformer, sources: list[list[int]]) -> Callable[[list[list[int]]], float]:
     """Programs break ties, round and stop in their own ways. So a result's error is how far its
-    loss for each token, under the fp32 model, lies from that of the first result."""
+    loss for each token, under the fp32 model, lies from that of the first result, as a share of
+    the loss of guessing."""
     source, losses = Packed.of(sources, model.embedding.device), []
 
     @torch.inference_mode()
@@ -84,7 +86,7 @@ def _shortfall(model: Transformer, sources: list[list[int]]) -> Callable[[list[l
         labels = Packed.of([[*tokens, END] for tokens in targets], source.tokens.device)
         total = model.loss(source, labels.shifted(BEGIN), labels.tokens)
         losses.append(float(total) / len(labels.tokens))
-        return abs(losses[-1] / losses[0] - 1)
+        return abs(losses[-1] - losses[0]) / math.log(model.config.vocab_size)
 
     return error
 
