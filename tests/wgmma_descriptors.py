@@ -117,7 +117,9 @@ def miscompiled(sass):
         if opcode.startswith("HGMMA") and (first := re.search(r"gdesc\[(UR\d+)", text)):
             # Four registers hold A's descriptor and then B's, unless A is itself in registers.
             uppers = [3] if REGISTER.fullmatch(operands[1]) else [1, 3]
-            if any(constants.value(_next(first[1], i)) not in UPPER_WORDS for i in uppers):
+            # A matrix of only 8 rows has no stride.
+            allowed = UPPER_WORDS | {x >> 30 << 30 for x in UPPER_WORDS if "64x8x" in opcode}
+            if any(constants.value(_next(first[1], i)) not in allowed for i in uppers):
                 found.append(f"{address}: {opcode} {text}")
         constants.execute(address, opcode, operands)
     return found

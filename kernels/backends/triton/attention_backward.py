@@ -28,7 +28,12 @@ from fusedformer.kernels.backends.triton.launch import Operand, Plan, ceil_div, 
 from fusedformer.kernels.backends.triton.mask_summary import with_summaries
 from fusedformer.kernels.backends.triton.query_gradients import queries_kernel
 from fusedformer.kernels.backends.triton.tensors import View, view_of
-from fusedformer.kernels.backends.triton.tuning import Tiling, plan_fitting, precision_for
+from fusedformer.kernels.backends.triton.tuning import (
+    WARP_GROUP_CHIPS,
+    Tiling,
+    plan_fitting,
+    precision_for,
+)
 
 # For the kernels that run before and after the main ones.
 _ROWS_PER_PROGRAM = 32
@@ -101,7 +106,11 @@ def _plan_keys(
     traits = traits_of(call, precision, tiling, tiling.rows)
     heads, rows, chunks = call.q.shape[1], gradients.out.data.rows, traits.v.CHUNKS.value
     one_tile = call.max_keys <= tiling.keys and chunks == 1
-    gradients = gradients._replace(ONE_TILE=tl.constexpr(one_tile))
+    # Hopper's and Blackwell's products take 64 rows at a time, and older ones 16 for each warp.
+    by_row = tiling.keys >= (64 if plan.chip.name in WARP_GROUP_CHIPS else 16 * tiling.warps)
+    gradients = gradients._replace(
+        ONE_TILE=tl.constexpr(one_tile), WARPS_BY_ROW=tl.constexpr(by_row)
+    )
     # A packed sequence may be longer than its hint, and then has several tiles after all.
     if packed if one_tile else not deterministic:
         gradients = gradients._replace(d_q_sum=view_of(plan.scratch(*call.q.shape), packed))
@@ -177,7 +186,8 @@ def _plan_backward(
         stats=stats,
         d_lse=d_lse,
         delta=delta,
-        ONE_TILE=tl.constexpr(False),
+        WARPS_BY_ROW=None,
+        ONE_TILE=None,
         **_bias_facts(view_of(d_bias), scores_shape, deterministic),
     )
     precision = precision_for(plan, call, tf32)

@@ -34,6 +34,7 @@ class Gradients(NamedTuple):
     stats: Any
     d_lse: Any
     delta: Any
+    WARPS_BY_ROW: Any  # of the keys' kernel
     ONE_TILE: Any  # holds all the keys, so that one kernel is the whole pass
     # How tiles add up in the bias's gradient. As in `Inputs`, constants must come last.
     BIAS_SHARED: Any

@@ -80,10 +80,12 @@ def _add_to_bias(
 
 
 @triton.jit
-def _query_share(d_scores: tl.tensor, k: tl.tensor, traits: Traits) -> tl.tensor:
-    """d_scores.T @ k, with the longer side first: the largest tensor cores need 64 rows."""
+def _query_share(
+    d_scores: tl.tensor, k: tl.tensor, traits: Traits, WARPS_BY_ROW: tl.constexpr
+) -> tl.tensor:
+    """d_scores.T @ k, with its longer side first if the warps are stacked along rows."""
     d_scores = round_to(d_scores, k.dtype)
-    if k.shape[1] > traits.TILE_ROWS:
+    if WARPS_BY_ROW and k.shape[1] > traits.TILE_ROWS:
         return tl.trans(dot(tl.trans(k), d_scores, None, traits.PRECISION))
     else:
         return dot(tl.trans(d_scores), k, None, traits.PRECISION)
@@ -159,7 +161,10 @@ def _accumulate(
         d_k = add_weighted(d_k, d_scores, q.block, traits)
 
         if gradients.ONE_TILE or gradients.d_q_sum is not None:
-            d_q = [_query_share(d_scores, part, traits) for part in keys.k.block]
+            d_q = [
+                _query_share(d_scores, part, traits, gradients.WARPS_BY_ROW)
+                for part in keys.k.block
+            ]
             if gradients.ONE_TILE:
                 if inputs.PACKED and sequence.keys > traits.TILE_KEYS:
                     sum_rows = consecutive_rows(gradients.d_q_sum, batch, head, row, valid)

@@ -17,9 +17,10 @@ SHIPPED_TABLE = Path(__file__).with_name("tilings.json")
 TABLE_VARIABLE = "FUSEDFORMER_TILINGS"
 # The smallest side of a tensor-core product.
 _SMALLEST = 16
+WARP_GROUP_CHIPS = ("sm_90", "sm_100", "sm_103")
 # Here bf16 tensor cores are about 15 times as fast as fp32 arithmetic, or more, so six products of
 # bf16 terms beat one of fp32. On workstation and consumer chips the ratio is 2 to 4.
-_FAST_TENSOR_CORES = ("sm_80", "sm_90", "sm_100", "sm_103")
+_FAST_TENSOR_CORES = ("sm_80", *WARP_GROUP_CHIPS)
 
 
 class Tiling(NamedTuple):
