@@ -65,7 +65,8 @@ def test_the_widest_whole_head_uses_wgmma_in_both_passes():
 
 
 def test_every_other_path_compiles_for_hopper():
-    others = [case for case in CASES if case not in MAIN and not re.search("dense|causal|lengths", case)]
+    elsewhere = re.compile("|".join(["dense", "causal", "lengths", *MAIN]))
+    others = [case for case in CASES if not elsewhere.search(case)]
     assert compile_for("sm_90", [case for case in others if EVERY_CASE or case not in SLOW])
 
 

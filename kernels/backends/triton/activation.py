@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fusedformer.kernels.backends.calls import ACTIVATIONS, ActivationBackwardCall, ActivationCall
 from fusedformer.kernels.backends.triton.arithmetic import exp
-from fusedformer.kernels.backends.triton.launch import Operand, Plan, ceil_div, planned
+from fusedformer.kernels.backends.triton.launch import CallField, Operand, Plan, ceil_div, planned
 from fusedformer.kernels.backends.triton.rows import (
     Block,
     RowTiling,
@@ -82,11 +82,8 @@ def activation_backward_kernel(
     write(d_up, block, gradient * value)
 
 
-def _launch(
-    plan: Plan, kernel: triton.JITFunction, activation: int, **tensors: Operand | None
-) -> None:
+def _launch(plan: Plan, kernel: triton.JITFunction, activation: int, **tensors: CallField) -> None:
     gate = tensors["gate"]
-    assert gate is not None
     width = gate.shape[-1]
     tiling = row_tiling(width, _WIDEST)
     plan.launch(

@@ -24,7 +24,7 @@ from fusedformer.kernels.backends.triton.gradients import (
     round_sum_kernel,
 )
 from fusedformer.kernels.backends.triton.key_gradients import keys_kernel
-from fusedformer.kernels.backends.triton.launch import Operand, Plan, ceil_div, planned
+from fusedformer.kernels.backends.triton.launch import Operand, Plan, ceil_div, constant, planned
 from fusedformer.kernels.backends.triton.mask_summary import with_summaries
 from fusedformer.kernels.backends.triton.query_gradients import queries_kernel
 from fusedformer.kernels.backends.triton.tensors import View, view_of
@@ -53,10 +53,10 @@ def _bias_facts(
     strides = (1,) * 4 if d_bias is None else (d_bias.batch, d_bias.head, d_bias.row, d_bias.column)
     summed = [size > 1 and not stride for size, stride in zip(shape, strides, strict=True)]
     return {
-        "BIAS_SHARED": tl.constexpr(any(summed)),
-        "BIAS_OVER_QUERIES": tl.constexpr(summed[2]),
-        "BIAS_OVER_KEYS": tl.constexpr(summed[3]),
-        "BIAS_ORDERED": tl.constexpr(any(summed) and deterministic),
+        "BIAS_SHARED": constant(any(summed)),
+        "BIAS_OVER_QUERIES": constant(summed[2]),
+        "BIAS_OVER_KEYS": constant(summed[3]),
+        "BIAS_ORDERED": constant(any(summed) and deterministic),
     }
 
 
@@ -108,14 +108,12 @@ def _plan_keys(
     one_tile = call.max_keys <= tiling.keys and chunks == 1
     # Hopper's and Blackwell's products take 64 rows at a time, and older ones 16 for each warp.
     by_row = tiling.keys >= (64 if plan.chip.name in WARP_GROUP_CHIPS else 16 * tiling.warps)
-    gradients = gradients._replace(
-        ONE_TILE=tl.constexpr(one_tile), WARPS_BY_ROW=tl.constexpr(by_row)
-    )
+    gradients = gradients._replace(ONE_TILE=constant(one_tile), WARPS_BY_ROW=constant(by_row))
     # A packed sequence may be longer than its hint, and then has several tiles after all.
     if packed if one_tile else not deterministic:
         gradients = gradients._replace(d_q_sum=view_of(plan.scratch(*call.q.shape), packed))
     row_traits = traits.only("qk", "v", "HEADS", "PRECISION")
-    row_traits = row_traits._replace(TILE_ROWS=tl.constexpr(_ROWS_PER_PROGRAM))
+    row_traits = row_traits._replace(TILE_ROWS=constant(_ROWS_PER_PROGRAM))
     row_grid = (rows // lengths.queries * ceil_div(lengths.queries, _ROWS_PER_PROGRAM),)
     if not one_tile:
         plan.launch(
@@ -180,7 +178,11 @@ def _plan_backward(
     lengths, packed = lengths_of(call), call.query_offsets is not None
     scores_shape = (lengths.sequences, call.q.shape[1], lengths.queries, lengths.keys)
     gradients = Gradients(
-        *(view_of(x, packed) for x in (out, d_out, d_q, d_k, d_v)),
+        out=view_of(out, packed),
+        d_out=view_of(d_out, packed),
+        d_q=view_of(d_q, packed),
+        d_k=view_of(d_k, packed),
+        d_v=view_of(d_v, packed),
         d_bias=view_of(d_bias),
         d_q_sum=None,
         stats=stats,

@@ -73,7 +73,7 @@ from fusedformer.kernels.backends.triton.tuning import Tiling, plan_fitting, pre
 
 # With too few programs to fill the chip, keys are cut into splits of at least this many tiles.
 _TILES_PER_SPLIT = 4
-_MOST_SPLITS = tl.constexpr(64)
+_FEW_SPLITS, _MOST_SPLITS = 8, 64
 # A split leaves a row's weighted values, its maximum and its sum, padded to keep rows aligned.
 _SPLIT_EXTRA = tl.constexpr(4)
 
@@ -247,10 +247,11 @@ def combine_kernel(
     partials: tl.tensor,
     traits: Traits,
     WITH_LSE: tl.constexpr,
+    SPLIT_BLOCK: tl.constexpr,
 ) -> None:
     """A program reads all the splits of one row at once."""
     lengths = Lengths(sequences, queries, keys, left, right, pages)
-    ids, split = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, _MOST_SPLITS)
+    ids, split = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, SPLIT_BLOCK)
     chunk = tl.program_id(1) if traits.v.CHUNKS > 1 else 0
     rows = _split_rows(partials, tl.program_id(0) * splits + split, split < splits, traits)
     maxima = tl.load(partials + rows.offsets + traits.v.SIZE, rows.valid, NEG_INF)
@@ -285,17 +286,19 @@ def _plan_forward(
         head_blocks = kv_heads * ceil_div(group, tiling.rows // tile_queries)
         tile_programs = max(ceil_div(call.max_queries, tile_queries), 1)
         programs, chunks = lengths.sequences * head_blocks * tile_programs, traits.v.CHUNKS.value
+        # One large tile keeps a multiprocessor busy. Small ones wait on memory, and it takes two.
+        wanted = plan.chip.multiprocessors * (1 if tiling.rows >= 64 else 2)
         splits = min(
-            2 * plan.chip.multiprocessors // programs,
+            wanted // programs,
             call.max_keys // (tiling.keys * _TILES_PER_SPLIT),
-            _MOST_SPLITS.value,
+            _MOST_SPLITS,
         )
         # A hint that is too low leaves more rows than the programs suggest.
         splits = max(splits, 1) if rows <= programs * tiling.rows else 1
         partials = None
         if splits > 1:
             partials = plan.scratch(rows, splits, out.shape[-1] + _SPLIT_EXTRA.value)
-        shared = lengths._asdict() | {
+        shared: dict[str, Any] = lengths._asdict() | {
             "out": view_of(out, call.query_offsets is not None),
             "stats": stats,
             "partials": partials,
@@ -313,7 +316,16 @@ def _plan_forward(
             **shared,
         )
         if splits > 1:
-            plan.launch(combine_kernel, (rows, chunks), inputs=inputs, splits=splits, **shared)
+            few = splits <= _FEW_SPLITS
+            plan.launch(
+                combine_kernel,
+                (rows, chunks),
+                warps=1 if few else 4,
+                inputs=inputs,
+                splits=splits,
+                SPLIT_BLOCK=_FEW_SPLITS if few else _MOST_SPLITS,
+                **shared,
+            )
 
     plan_fitting(plan, with_tiling, "forward", call, precision, rows=group * queries)
 

@@ -3,11 +3,10 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 
 from fusedformer.kernels.backends.calls import AttentionCall
 from fusedformer.kernels.backends.masking import UNBOUNDED
-from fusedformer.kernels.backends.triton.launch import ceil_div, next_power_of_two
+from fusedformer.kernels.backends.triton.launch import ceil_div, constant, next_power_of_two
 from fusedformer.kernels.backends.triton.philox import dropout_argument
 from fusedformer.kernels.backends.triton.tensors import View, Width, view_of
 from fusedformer.kernels.backends.triton.tuning import Tiling
@@ -71,7 +70,7 @@ class Traits(NamedTuple):
 
     def only(self, *names: str) -> "Traits":
         """For a kernel that reads just these, and need not be compiled anew for the others."""
-        return self._replace(**{x: tl.constexpr(0) for x in self._fields if x not in names})
+        return self._replace(**{x: constant(0) for x in self._fields if x not in names})
 
 
 def inputs_of(call: AttentionCall) -> Inputs:
@@ -93,7 +92,7 @@ def inputs_of(call: AttentionCall) -> Inputs:
         dropout=dropout_argument(call),
         scale=call.scale,
         softcap=call.softcap or None,
-        PACKED=tl.constexpr(packed),
+        PACKED=constant(packed),
     )
 
 
@@ -114,7 +113,7 @@ def _width_of(size: int, widest: int, chunks: int) -> Width:
     if chunks == 1 and main > 64 and size <= main * 3 // 4:
         main //= 2
         tail = max(next_power_of_two(size - main), 16)
-    return Width(*map(tl.constexpr, (size, main, tail, chunks)))
+    return Width(*map(constant, (size, main, tail, chunks)))
 
 
 def _per_key(view: View | None) -> bool:
@@ -144,7 +143,7 @@ def traits_of(call: AttentionCall, precision: str, tiling: Tiling, tile_queries:
     }
     return Traits(
         *(_width_of(size, tiling.columns, chunks) for size in sizes),
-        **{name: tl.constexpr(fact) for name, fact in facts.items()},
+        **{name: constant(fact) for name, fact in facts.items()},
     )
 
 

@@ -8,18 +8,22 @@ each op is written as a function that fills a `Plan` from the signature, and the
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from triton.runtime import driver
 
 from fusedformer.kernels.backends.triton import interpreting
 
 _MOST_PLANS = 4096
+
+# A compile-time argument. Triton finds its kernel sooner if equal ones are the same object.
+constant = lru_cache(maxsize=None, typed=True)(tl.constexpr)
 
 
 class Chip(NamedTuple):
@@ -70,13 +74,19 @@ class Operand:
         return self.dtype.itemsize * (1 + sum((size - 1) * stride for size, stride in steps))
 
 
-def _binder(argument: Any) -> Callable[[list[Tensor]], Any] | None:
+# An `Operand` or None. To a type checker, the call that a plan is made from still holds tensors.
+CallField = Any
+
+
+def _binder(argument: Operand | tuple) -> Callable[[list[Tensor]], Any] | None:
     """A function that puts tensors in place of the argument's operands, or None if it has none."""
     if isinstance(argument, Operand):
         return itemgetter(argument.slot)
-    if not isinstance(argument, tuple):
-        return None
-    holes = [(index, fill) for index, item in enumerate(argument) if (fill := _binder(item))]
+    holes = [
+        (index, fill)
+        for index, item in enumerate(argument)
+        if isinstance(item, (Operand, tuple)) and (fill := _binder(item))
+    ]
     kind, make = type(argument), tuple.__new__
 
     def bind(tensors: list[Tensor]) -> tuple:

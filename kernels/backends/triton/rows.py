@@ -6,7 +6,14 @@ import triton
 import triton.language as tl
 
 from fusedformer.kernels.backends.triton.arithmetic import load, store
-from fusedformer.kernels.backends.triton.launch import Operand, Plan, ceil_div, next_power_of_two
+from fusedformer.kernels.backends.triton.launch import (
+    CallField,
+    Operand,
+    Plan,
+    ceil_div,
+    constant,
+    next_power_of_two,
+)
 from fusedformer.kernels.backends.triton.philox import GROUP, Dropout, keep_mask, load_seed
 from fusedformer.kernels.backends.triton.tensors import View, element_pointers, view_of
 
@@ -37,7 +44,7 @@ def row_tiling(width: int, widest: int) -> RowTiling:
     columns = columns if one_block else min(widest, 4096)
     # Narrow rows share a program, so that each thread has a few 16-byte loads in flight.
     facts = (max(2048 // columns, 1), columns, one_block, 1 if width % 8 else 8)
-    return RowTiling(*map(tl.constexpr, facts))
+    return RowTiling(*map(constant, facts))
 
 
 def sizes_of(x: Operand) -> dict[str, int]:
@@ -46,7 +53,7 @@ def sizes_of(x: Operand) -> dict[str, int]:
     return dict(zip(SIZES, (heads, rows, x.rows, width), strict=True))
 
 
-def matrix_view(plan: Plan, x: Operand | None) -> View | None:
+def matrix_view(plan: Plan, x: CallField) -> Any:
     """All axes but the last as one. An input whose strides do not allow that is copied."""
     if x is None:
         return None

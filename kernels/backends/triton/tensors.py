@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fusedformer.kernels.backends.triton.arithmetic import store
-from fusedformer.kernels.backends.triton.launch import Operand
+from fusedformer.kernels.backends.triton.launch import CallField, constant
 
 
 class View(NamedTuple):
@@ -24,7 +24,7 @@ class View(NamedTuple):
     LARGE: Any  # offsets need 64 bits
 
 
-def view_of(x: Operand | None, packed: bool = False) -> Any:
+def view_of(x: CallField, packed: bool = False) -> Any:
     """A packed tensor is (token, head, column)."""
     if x is None:
         return None
@@ -33,7 +33,7 @@ def view_of(x: Operand | None, packed: bool = False) -> Any:
     batch, head, row = (stride * x.dtype.itemsize for stride in outer)
     if packed:
         head, row = row, head
-    return View(x, batch, head, row, column, tl.constexpr(x.ptr_range() >= 2**31))
+    return View(x, batch, head, row, column, constant(x.ptr_range() >= 2**31))
 
 
 @triton.jit
