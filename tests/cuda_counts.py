@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 from functools import cache
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,15 +79,15 @@ class Kernel:
     def __init__(self, sass):
         lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", sass)
         self.code = {int(address, 16): text for address, text in lines}
-        # A wait that fails is retried out of line, and the jump back from there is no loop.
+        # Retried waits and divergent warps go out of line, and their jumps back are no loops.
+        divergent = [target(text) for text in self.code.values() if "BRA.DIV" in text]
         jumps = [
-            Loop(top, at)
+            Loop(target(text) or at, at)
             for at, text in self.code.items()
-            if (top := target(text)) is not None
-            and top < at
-            and "TRYWAIT" not in self.code.get(at - 2 * WIDTH, "")
+            if "TRYWAIT" not in self.code.get(at - 2 * WIDTH, "")
+            and at < min(divergent, default=inf)
         ]
-        self.loops = [loop for loop in jumps if any(map(count_products, self.body(loop)))]
+        self.loops = [x for x in jumps if x.top < x.end and any(map(count_products, self.body(x)))]
 
     def body(self, loop):
         return [self.code[at] for at in range(loop.top, loop.end + 1, WIDTH)]
@@ -115,7 +116,7 @@ class Kernel:
         best = {loop.end: (0, 1, 0)}
         for at in range(loop.end - WIDTH, loop.top - 1, -WIDTH):
             text, jump = self.code[at], target(self.code[at])
-            falls = jump is None or text.startswith("@") or "UP" in text
+            falls = not text.startswith("BRA 0x")
             onward = [best[to] for to in (jump, at + WIDTH if falls else None) if to in best]
             barred = "MUFU.RCP" in text or re.search(unwanted, text)
             if not onward or barred or (plain.top <= at <= plain.end and count_products(text)):

@@ -56,7 +56,7 @@ def test_a_low_hint_rounds_the_queries_gradient_once(backend, hint):
     inputs = packed([5, 3], [6000, 9], heads=1, kv_heads=1)
     expected = differentiate(ff.varlen_attention, inputs)["d_q"].float()
     found = differentiate(ff.varlen_attention, inputs | {"max_seqlen_k": hint})["d_q"].float()
-    # Rounding at each of 47 or more tiles errs four times as much as this allows.
+    # Less than one rounding, where each of 47 or more tiles could have added its own.
     assert (found - expected).norm() < 2**-9 * expected.norm()
 
 

@@ -123,7 +123,7 @@ class CudaBackend(NativeBackend):
                 return
             offered, scratch = needed, None
 
-    def attention_forward(self, call: AttentionCall, out: Tensor, stats: Tensor) -> None:  # type: ignore[override]
+    def attention_forward(self, call: AttentionCall, out: Tensor, stats: Tensor) -> None:
         written = _writable(out)
         self._run_with_scratch(
             "attention_forward", _readable_call(call), written, stats, self.workers(out)
