@@ -7,6 +7,7 @@ import torch
 from helpers import LAYOUTS, restrided
 
 import fusedformer as ff
+from fusedformer.kernels.backends import dispatch
 from fusedformer.kernels.ops.kernel import Op
 
 ROW, SQUARE, HEADS = (8,), (8, 8), (2, 2, 8, 8)
@@ -51,6 +52,7 @@ def test_new_tensors_of_the_same_kind_reach_no_op(repeated):
     expected = the_whole_way(function, inputs)
     with mock.patch.object(Op, "__call__", side_effect=AssertionError):
         found = function(*inputs)
+    assert "impossible" not in dispatch.plans.values()
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 

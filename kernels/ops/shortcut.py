@@ -47,6 +47,7 @@ def with_shortcut(function: Callable[..., Any]) -> Callable[..., Any]:
             or watched()
             or any_autocast()
             or open_reports
+            or thread.inferred is not None  # a caller is making its own shortcut
         ):
             return function(options, *tensors)
         key: Any = [function, options, thread.forced, training, get_num_threads()]
