@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import run_cli
 from small_models import VARIATIONS, sentences, small_model
@@ -26,6 +26,13 @@ from fusedformer.transformer.model.special_tokens import BEGIN, END
 
 RUN = Path(__file__).parent / "data" / "run-v1"
 LINES = (RUN / "text.digits").read_text().splitlines()
+# The first takes the kernel for one-token pages. In the others, axes of size 1 blur the strides.
+SIZES = [
+    {"heads": 2, "d_k": 16, "d_v": 48},
+    {"d_model": 33, "heads": 3, "d_k": 1, "d_v": 1},
+    {"d_ff": 1, "heads": 2, "d_k": 1, "d_v": 3},
+    {"heads": 1, "d_k": 3, "d_v": 1},
+]
 
 
 def talkative_model(**changes):
@@ -53,9 +60,10 @@ def assert_same(found, expected):
     assert scores[0] == pytest.approx(scores[1], rel=1e-4, abs=1e-4)
 
 
+@pytest.mark.parametrize("changes", VARIATIONS + SIZES, ids=str)
+@settings(max_examples=settings().max_examples // 4 + 1)
 @given(
     seed=st.integers(0, 1000),
-    changes=st.sampled_from([*VARIATIONS, {"heads": 2, "d_k": 16, "d_v": 48}]),
     beam=st.sampled_from([1, 2, 4, 7]),
     alpha=st.sampled_from([0.0, 0.6, 2.0]),
     count=st.sampled_from([1, 3, 20]),

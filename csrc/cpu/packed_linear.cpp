@@ -61,31 +61,34 @@ __attribute__((noinline)) void multiply_strips(const PackedLinear& call, const B
   constexpr int kLines = ceil_div(4 * kColumns, 64);
   const Panel weight{call.weight + int64_t(slice) * call.steps * kColumns, kColumns};
   const int first = slice * kColumns, columns = call.width - first, stride = ahead.stride / kLines;
+  // Copies, because any store of a result might otherwise have changed them.
+  const Panel x = block.x, results{block.out.row<float>(0) + first, block.out.row_stride};
+  const Levels* levels = block.levels;
+  const float *bias = call.bias + first, *scales = call.scales + first;
+  const float* totals = call.totals + first;
+  const float floor = call.relu ? 0.f : kHidden;
+  const int steps = call.steps;
   const char* next = ahead.address;
   for (; strips; --strips, row += Rows) {
     typename Lane::Sum sums[Rows][kMicroVectors] = {};
-    accumulate<Lane>(
-        plain(block.x.from(row)), weight, call.steps, sums, [&](const float*) FF_LAMBDA {
-          unrolled<kLines>([&](auto) FF_LAMBDA { __builtin_prefetch(next += stride, 0, 2); });
-        });
-    const Floats floor = splat(call.relu ? 0.f : kHidden);
-    const float *bias = call.bias + first, *scales = call.scales + first;
-    const float* totals = call.totals + first;
+    accumulate<Lane>(plain(x.from(row)), weight, steps, sums, [&](const float*) FF_LAMBDA {
+      unrolled<kLines>([&](auto) FF_LAMBDA { __builtin_prefetch(next += stride, 0, 2); });
+    });
     const auto write = [&](Panel target) FF_LAMBDA {
       unrolled<Rows * kMicroVectors>([&](auto index) FF_LAMBDA {
         constexpr int r = index / kMicroVectors, v = index % kMicroVectors, column = v * kLanes;
         Floats value = __builtin_convertvector(sums[r][v], Floats);
         if constexpr (kQuantised<Lane>) {
-          const auto [low, step] = block.levels[row + r];
+          const auto [low, step] = levels[row + r];
           value = multiply_add(value, splat(step), low * load(totals + column));
           value = multiply_add(value, load(scales + column), load(bias + column));
         } else {
           value += load(bias + column);
         }
-        store(target.row(r) + column, maximum(floor, value));
+        store(target.row(r) + column, maximum(splat(floor), value));
       });
     };
-    const Panel out{block.out.row<float>(row) + first, block.out.row_stride};
+    const Panel out = results.from(row);
     float ragged[Rows][kColumns];
     write(columns >= kColumns ? out : Panel{ragged[0], kColumns});
     for (int r = 0; r < Rows && columns < kColumns; ++r)
@@ -124,7 +127,9 @@ void multiply_rows(const PackedLinear& call, Share rows, Share slices) {
   if (call.precision == Precision::kInt8) {
     block.x = make_panel(scratch, block.rows, call.steps);
     Levels* levels = reinterpret_cast<Levels*>(scratch.take(2 * block.rows));
-    for (int r = 0; r < block.rows; ++r) levels[r] = quantise({x, r}, call.depth, block.x.row(r));
+    // Each stage runs over all rows, so that the latencies of different rows overlap.
+    for (int r = 0; r < block.rows; ++r) levels[r] = levels_of({x, r}, call.depth);
+    for (int r = 0; r < block.rows; ++r) quantise({x, r}, call.depth, levels[r], block.x.row(r));
     block.levels = levels;
     return (DotQuads::supported() ? multiply<DotQuads> : multiply<Quads>)(call, block, slices);
   }

@@ -63,33 +63,40 @@ struct Levels {
   float low, step;
 };
 
-// Rounds a row to levels between its extremes. Of each four vectors, the first goes to the lowest
-// byte of each lane. A row that is not finite gets a `low` of NaN.
-inline Levels quantise(Row<Float32, true> row, int width, float* lanes) {
+// They span the row's extremes. A row that is not finite gets a `low` of NaN.
+FF_INLINE Levels levels_of(Row<Float32, true> row, int width) {
   const float first = row.read(0, 1)[0];
-  Floats highest = splat(first), lowest_negated = -highest, poison{};
+  Floats highest = splat(first), lowest_negated = -highest;
+  Bits poison{};
   for_each_vector(0, width, [&](int column, auto count) FF_LAMBDA {
     const Floats x = padded(row.read(column, count), count, first);
     highest = maximum(x, highest);
     lowest_negated = maximum(-x, lowest_negated);
-    poison += x - x;
+    poison |= Bits(x - x);
   });
-  const float low = lane_sum(poison) - lane_max(lowest_negated);
-  const float step = greater((lane_max(highest) - low) / kLargestLevel, 1e-30f), inverse = 1 / step;
-  const auto levels = [&](int column, auto count) FF_LAMBDA {
+  const float low = lane_sum(Floats(poison)) - lane_max(lowest_negated);
+  return {low, greater((lane_max(highest) - low) / kLargestLevel, 1e-30f)};
+}
+
+// Of each four vectors of the row, the first goes to the lowest byte of each lane.
+FF_INLINE void quantise(Row<Float32, true> row, int width, Levels levels, float* lanes) {
+  const float inverse = 1 / levels.step;
+  const auto rounded = [&](int column, auto count) FF_LAMBDA {
     // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-    return Bits((row.read(column, count) - low) * inverse + 12582912.f) & uint32_t(kLargestLevel);
+    const Floats level = (row.read(column, count) - levels.low) * inverse + 12582912.f;
+    return Bits(level) & uint32_t(kLargestLevel);
   };
-  for (int column = 0; column < width; column += 4 * kLanes, lanes += kLanes) {
+  int column = 0;
+  for (; column + 4 * kLanes <= width; column += 4 * kLanes, lanes += kLanes) {
     Bits quads{};
-    unrolled<4>([&](auto byte) FF_LAMBDA {
-      const int start = column + byte * kLanes;
-      if (start + kLanes <= width) quads |= levels(start, Whole{}) << 8 * byte;
-      else if (start < width) quads |= levels(start, width - start) << 8 * byte;
-    });
+    unrolled<4>([&](auto i) FF_LAMBDA { quads |= rounded(column + i * kLanes, Whole{}) << 8 * i; });
     store(lanes, quads);
   }
-  return {low, step};
+  if (column == width) return;
+  Bits quads{};
+  for (int shift = 0; column < width; column += kLanes, shift += 8)
+    quads |= rounded(column, lesser(width - column, kLanes)) << shift;
+  store(lanes, quads);
 }
 
 }  // namespace ff
