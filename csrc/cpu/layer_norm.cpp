@@ -188,6 +188,8 @@ void backward_rows(const LayerNormGradients call, Share share, Parameter weight,
 }  // namespace
 
 void layer_norm_forward(const LayerNorm& call, Launch launch) {
+  if (!call.residual && call.rows * (call.width + kNormRowCost) < kParallelNormElements)
+    launch.workers = 1;
   Scratch scratch;
   const Parameter weight = as_floats(call.weight, call.width, 1.f, scratch);
   const Parameter bias = as_floats(call.bias, call.width, 0.f, scratch);

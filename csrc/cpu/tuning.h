@@ -52,6 +52,8 @@ constexpr int64_t kPackedThreadMultiplies = 1 << 18;
 constexpr int kPackedBlockLanes = 1 << 16, kPackedThreadRows = 48;
 // The longest block table of one-token pages whose keys are read where they lie.
 constexpr int kMostTokenPages = 1024;
+// A plain norm does little to each element, and as much for each row as for kNormRowCost of them.
+constexpr int64_t kParallelNormElements = 40000, kNormRowCost = 80;
 // Floats in a batch of softmax or norm rows, which stays in L1 between passes.
 constexpr int kRowBatchFloats = 1024;
 
