@@ -20,6 +20,7 @@ from fusedformer.kernels.backends.calls import (
 from fusedformer.kernels.backends.errors import ArgumentError, BackendError
 from fusedformer.kernels.backends.torch_private import (
     TRACED_TENSORS,
+    aot_tracing,
     constant_when_compiled,
     under_transform,
 )
@@ -140,7 +141,7 @@ def choose(kernel: str, call: ForwardCall) -> str:
 
 
 def _recording() -> bool:
-    return not torch.compiler.is_compiling() and bool(record.open_reports)
+    return not torch.compiler.is_compiling() and bool(record.open_reports) and not aot_tracing()
 
 
 def note(kernel: str, call: ForwardCall, chosen: str | None) -> None:

@@ -101,3 +101,8 @@ def version_of(x: Tensor) -> int:
 def parameter_tables(model: torch.nn.Module) -> list[dict[str, Any]]:
     """The live dicts in which its modules keep their parameters."""
     return [module._parameters for module in model.modules() if module._parameters]
+
+
+def aot_tracing() -> bool:
+    """torch 2.11's `is_compiling` is false while AOTAutograd traces."""
+    return torch._guards.CompileContext.try_get() is not None
