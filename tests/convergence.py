@@ -2,7 +2,7 @@
 
     python tests/convergence.py
 
-does so with DistilGPT-2 on Multi30k's English side, and prints both loss curves.
+does so with MiniLM as a language model of Multi30k's English side, and prints both loss curves.
 """
 
 import copy
@@ -35,13 +35,15 @@ def curves(model, batches, rate):
     return _losses(patched, batches, rate), _losses(model, batches, rate)
 
 
-def main(name="distilbert/distilgpt2"):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
+def main(name=pretrained.MINILM):
+    torch.manual_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     texts = pretrained.lines(Session(torch.device("cpu"), quick=False), STEPS * SENTENCES)
     batches = [
         tokenizer(texts[step::STEPS], padding=True, return_tensors="pt") for step in range(STEPS)
     ]
-    patched, stock = curves(transformers.AutoModelForCausalLM.from_pretrained(name), batches, 5e-5)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, is_decoder=True)
+    patched, stock = curves(model, batches, 1e-4)
     print("steps    patched  stock")
     for start in range(0, STEPS, 20):
         means = (f"{x[start : start + 20].mean():.5f}" for x in (patched, stock))

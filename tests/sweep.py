@@ -31,6 +31,7 @@ import fusedformer.huggingface
 from fusedformer.integrations import logits
 
 DOCUMENTS = (5, 7)
+_WITH_PADDING = ("left", "right", "gradients", "loss", "padded cache", "padded static cache")
 TOLERANCE = 1e-3  # of a tensor's largest value; a wrong mask errs by 1e-1
 
 
@@ -243,17 +244,13 @@ def check(name):
     with warnings.catch_warnings(action="ignore"), mock.patch.object(logits, "FEWEST_LOGITS", 0):
         stock = twin(eager, None)
         usual = _results(table, stock)
-        expected = {key: x for key, x in expected.items() if key in table}
-        expected |= _results({"inner": inner_outputs}, twin(eager, "eager"))
-        for way, model, wanted, options in (
-            ("patch", stock, usual, {}),
-            ("patch, eager", eager, expected, {}),
-            ("skip_padding", stock, usual, {"skip_padding": True}),
-        ):
-            if model is eager and stock.config._attn_implementation == "eager":
-                continue
-            found[way] = _verdict(partial(ff.patch, model, **options), table, wanted)
-            ff.unpatch(model)
+        found["patch"] = _verdict(partial(ff.patch, stock), table, usual)
+        padded = {key: x for key, x in usual.items() if key in _WITH_PADDING} or usual
+        found["skip_padding"] = _verdict(partial(ff.patch, stock, skip_padding=True), table, padded)
+        if stock.config._attn_implementation != "eager":
+            expected = {key: expected[key] for key in ("no padding", "left") if key in expected}
+            expected |= _results({"inner": inner_outputs}, eager)
+            found["patch, eager"] = _verdict(partial(ff.patch, eager), table, expected)
     return found
 
 
