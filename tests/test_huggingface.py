@@ -96,7 +96,7 @@ def test_a_model_that_has_its_own_attention_stays_right():
 QUICK_SWEEP = {
     "equal": [
         *("bert", "splinter", "modernbert", "gpt2", "mistral", "gemma2", "gemma4_text"),
-        *("gpt_oss", "t5", "whisper", "vit", "clip"),
+        *("gpt_oss", "t5", "whisper", "moonshine", "vit", "clip"),
     ],
     "equal: own attention": ["mpnet", "deberta-v2"],
     "refused": ["inkling2_text", "llama4_text"],

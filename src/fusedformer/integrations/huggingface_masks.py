@@ -87,18 +87,20 @@ def make_mask(*, allow_is_causal_skip: bool = True, **call: Any) -> Tensor | Non
     config = call.get("config")
     if config is not None and not _wants_bool_masks(type(config).__module__):
         return masking_utils.eager_mask(**call)
-    if not allow_is_causal_skip or "q_length" not in call or masking_utils.is_tracing():
+    if "q_length" not in call or masking_utils.is_tracing():
         return masking_utils.sdpa_mask(allow_is_causal_skip=False, **call)
 
     shape = (call["batch_size"], 1, call["q_length"], call["kv_length"])
-    large = shape[2] > 1 and shape[2] * shape[3] > _LARGEST_STORED
+    large = allow_is_causal_skip and shape[2] > 1 and shape[2] * shape[3] > _LARGEST_STORED
     # transformers gives None where attention is causal from the first key, or one query sees all.
-    mask = masking_utils.sdpa_mask(allow_is_causal_skip=large or shape[2] == 1, **call)
+    may_skip = large or (allow_is_causal_skip and shape[2] == 1)
+    mask = masking_utils.sdpa_mask(allow_is_causal_skip=may_skip, **call)
     if mask is None and large:
         return _describe(shape, torch.device(call.get("device", "cpu")))
     if type(mask) is Tensor and not mask.is_meta and not under_transform():
-        if call.get("attention_mask") is None:
+        if call.get("attention_mask") is not None:
+            if not mask.any(-1).all():
+                _blinding.add(mask.untyped_storage())
+        elif allow_is_causal_skip:
             _unpadded.add(mask.untyped_storage())
-        elif shape[2] > 1 and not mask.any(-1).all():
-            _blinding.add(mask.untyped_storage())
     return mask
