@@ -91,7 +91,8 @@ def _search_pieces(
 
 
 def _translate(setup: _Setup, calls: list[list[str]], beam: int, extra_length: int) -> list[str]:
-    pieces, found = _pieces(setup.folder), []
+    pieces = _pieces(setup.folder)
+    found: list[str] = []
     for lines in calls:
         sources = [pieces.encode(line, out_type=str) for line in lines]
         most = max(map(len, sources)) + extra_length

@@ -99,7 +99,8 @@ __attribute__((noinline)) void multiply_strips(const PackedLinear& call, const B
 
 template <class Lane>
 void multiply(const PackedLinear& call, const Block& block, Share slices) {
-  constexpr int kRows = kQuantised<Lane> ? kQuadRows : kMicroRows;
+  // Widening bf16 takes spare registers, as int8 does.
+  constexpr int kRows = kQuantised<Lane> || Lane::kParts > 1 ? kQuadRows : kMicroRows;
   // Strips differ by one row at most, because a low one would idle the multipliers.
   const int strips = ceil_div(block.rows, kRows), low = block.rows / strips;
   const int taller = block.rows % strips;

@@ -20,9 +20,15 @@ def embed(words: Tensor, places: Tensor, tokens: Tensor, positions: Tensor, gain
 
 def store_tokens(fresh: Tensor, cache: Tensor, block_table: Tensor, lengths: Tensor) -> None:
     call = StoreTokensCall(fresh, cache, block_table, lengths)
-    return STORE_TOKENS.on("cpu", call) if thread.recording else step_formulas.store_tokens(call)
+    if thread.recording:
+        STORE_TOKENS.on("cpu", call)
+    else:
+        step_formulas.store_tokens(call)
 
 
 def advance_beams(logits: Tensor, beams: Beams, end: int, alpha: float) -> None:
     call = AdvanceBeamsCall(logits, *beams, end, float(alpha))
-    return ADVANCE_BEAMS.on("cpu", call) if thread.recording else step_formulas.advance_beams(call)
+    if thread.recording:
+        ADVANCE_BEAMS.on("cpu", call)
+    else:
+        step_formulas.advance_beams(call)

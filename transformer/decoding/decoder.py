@@ -111,8 +111,8 @@ class Decoder:
         # The sentences have changed places, but their sources have not.
         starts = self._source_table[:count, 0]
         ends = (beams.going, beams.best_scores, beams.best_tokens[..., : max(limits) + 1])
-        rows = zip(*(x[:count].tolist() for x in (starts, *ends)), strict=True)
-        return [None if going else _ranked(*best) for _, going, *best in sorted(rows)]
+        results = zip(*(x[:count].tolist() for x in (starts, *ends)), strict=True)
+        return [None if going else _ranked(*best) for _, going, *best in sorted(results)]
 
 
 def _ranked(scores: list[float], rows: list[list[int]]) -> list[Hypothesis]:
