@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -109,12 +110,12 @@ def _paged(page_size: int, session: Session) -> Race:
     table = torch.randperm(4 * blocks, device=q.device).view(4, blocks).int()
     k, v = (x[table].transpose(1, 2).flatten(2, 3) for x in pages)
     mask = torch.arange(8192, device=q.device) < lengths.view(4, 1, 1, 1)
-    exact = plain.attention(*(x[-1:, :1].double() for x in (q, k, v)), mask=mask[-1:])
+    exact: Any = plain.attention(*(x[-1:, :1].double() for x in (q, k, v)), mask=mask[-1:])
     ours = partial(ff.attention, q, *pages, key_lengths=lengths, block_table=table)
     sdpa = partial(F.scaled_dot_product_attention, q, k, v, mask)
     gigabytes = (k.nbytes + v.nbytes) * mask.float().mean().item() / 1e9
     return Race(
-        contenders(ours, {"torch SDPA": lambda: sdpa}, [], None, session),  # type: ignore[arg-type]
+        contenders(ours, {"torch SDPA": lambda: sdpa}, [], None, session),
         gigabytes,
         "GB/s",
         read_ceiling(gigabytes, session),
@@ -138,7 +139,7 @@ def cases(session: Session) -> list[Case]:
         Case(
             f"linear, rows: {rows}", f"{_DEPTH} to {_WIDTH}, fp32, forward", partial(_linear, rows)
         )
-        for rows in (1, 4, 16, 32)
+        for rows in (1, 4, 16, 32, 1024)
     ]
     shape = "4, 8, 1 x up to 8192, 128, forward"
     return found + [Case(f"pages of {size}", shape, partial(_paged, size)) for size in (16, 256)]

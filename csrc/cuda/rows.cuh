@@ -101,7 +101,8 @@ struct RowPlan {
     for (int run = 0; run < kRuns; ++run) write_run<T>(row, column(first, run), limit, x[run]);
   }
 
-  // Four neighbours each make one draw, and each takes one word of all four.
+  // Four neighbours each make one draw, and each takes one word of all four. The product is
+  // rounded, so that softmax's gradient can cancel it exactly.
   FF_DEVICE void drop(const Dropout& dropout, int64_t row, int first, Slice& x) const {
     if (!dropout) return;
     const int quarter = threadIdx.x % 4;
@@ -112,7 +113,8 @@ struct RowPlan {
       bits |= __shfl_xor_sync(kWholeWarp, bits, 2);
       FF_UNROLL
       for (int i = 0; i < kRun; ++i)
-        x[run][i] *= bits >> (i / 2 * 8 + 2 * quarter + i % 2) & 1 ? dropout.gain : 0.f;
+        x[run][i] = __fmul_rn(x[run][i],
+                              bits >> (i / 2 * 8 + 2 * quarter + i % 2) & 1 ? dropout.gain : 0.f);
     }
   }
 };

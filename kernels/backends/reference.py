@@ -117,7 +117,11 @@ def without_pages(call: AttentionCall) -> AttentionCall:
 
 
 def stored_as_asked(out: Tensor, call: AttentionCall) -> Tensor:
-    if call.q.stride(1) < call.q.stride(2) and not call.contiguous_out:
+    return out.contiguous() if call.contiguous_out else _with_heads_as_in(call.q, out)
+
+
+def _with_heads_as_in(x: Tensor, out: Tensor) -> Tensor:
+    if x.dim() == 4 and x.stride(1) < x.stride(2):
         return out.transpose(1, 2).contiguous().transpose(1, 2)
     return out.contiguous()
 
@@ -194,7 +198,7 @@ def rotary(call: RotaryCall) -> Tensor:
     axis, shape = (-1, (pairs, 2)) if call.interleaved else (-2, (2, pairs))
     a, b = turned.unflatten(-1, shape).unbind(axis)
     turned = torch.stack((a * call.cos - b * sin, b * call.cos + a * sin), axis).flatten(-2)
-    return torch.cat((turned, rest), -1).to(call.x.dtype)
+    return _with_heads_as_in(call.x, torch.cat((turned, rest), -1).to(call.x.dtype))
 
 
 def loss(call: LossCall) -> tuple[Tensor]:

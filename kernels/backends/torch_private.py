@@ -17,7 +17,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 any_autocast = torch._C._is_any_autocast_enabled
 deterministic = torch._C._get_deterministic_algorithms
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # half the time of `empty_strided`
+# It takes half the time of `empty_strided`.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _is_tracing = torch._C._is_tracing
 _count_modes = torch._C._len_torch_dispatch_stack
 _in_functorch = torch._C._are_functorch_transforms_active

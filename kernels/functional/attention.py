@@ -208,6 +208,7 @@ def _attend(
     block_table: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     band, scale, dropout_p, softcap, return_lse, names, contiguous_out = options
+    left, right, align_end = band
     try:
         q, k, v = _cast(q, k, v)
         q_shape, k_shape = q.shape, k.shape
@@ -226,7 +227,9 @@ def _attend(
             None,
             queries,
             keys,
-            *band,
+            left,
+            right,
+            align_end,
             _lower_scale(scale, q_shape),
             0.0 if softcap is None else lower_softcap(softcap),
             bool(return_lse) or sinks is not None,

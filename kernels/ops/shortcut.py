@@ -93,7 +93,8 @@ def _are_numbers(x: Any) -> bool:
 
 
 def _learn(key: tuple, function: Callable[..., Any], options: tuple, tensors: tuple) -> Any:
-    thread.inferred = inferred = []
+    inferred: list[tuple[str, Any, tuple]] = []
+    thread.inferred = inferred
     try:
         result = function(options, *tensors)
     finally:
