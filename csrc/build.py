@@ -34,13 +34,13 @@ class Library:
     link: Sequence[str]
     # For the sources that `compile` does not suit.
     exceptions: Mapping[Path, Sequence[str]] = field(default_factory=dict)
+    needs: Sequence[str] = ()  # other libraries
 
 
 def cpu_library(name: str, flags: Sequence[str] = ()) -> Library:
     sources = [BINDINGS, *sorted((CSRC / "cpu").glob("*.cpp"))]
-    # With OpenMP the kernels share torch's threads.
-    command = [*shlex.split(CXX), *HOST_FLAGS, "-fopenmp", "-ffp-contract=fast", *flags]
-    return Library(name, sources, command, command)
+    command = [*shlex.split(CXX), *HOST_FLAGS, "-ffp-contract=fast", *flags]
+    return Library(name, sources, command, command, needs=["-l:libgomp.so.1"])
 
 
 def _nvcc(*flags: str) -> list[str]:
@@ -105,7 +105,7 @@ def build(wanted: Sequence[Library], directory: Path) -> list[Path]:
     with (directory / "build.ninja").open("w") as file:
         writer = ninja.Writer(file, width=1 << 16)  # type: ignore[arg-type]
         writer.rule("compile", "$run -MMD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
-        writer.rule("link", "$run -shared $in $libraries -o $out")
+        writer.rule("link", "$run -shared $in $libraries $needs -o $out")
         writer.variable("libraries", command(f"-L{ffi_directory}", "-ltvm_ffi"))
         for library in wanted:
             objects = [f"{library.name}/{source.stem}.o" for source in library.sources]
@@ -113,8 +113,8 @@ def build(wanted: Sequence[Library], directory: Path) -> list[Path]:
                 compiler = library.exceptions.get(source, library.compile)
                 run = command(*compiler, *(f"-I{path}" for path in includes))
                 writer.build([target], "compile", [str(source)], variables={"run": run})
-            run = command(*library.link)
-            writer.build([f"{library.name}.so"], "link", objects, variables={"run": run})
+            linking = {"run": command(*library.link), "needs": command(*library.needs)}
+            writer.build([f"{library.name}.so"], "link", objects, variables={**linking})
     jobs = str(len(os.sched_getaffinity(0)))
     subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-j", jobs], cwd=directory, check=True)
     return [directory / f"{library.name}.so" for library in wanted]

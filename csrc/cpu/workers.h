@@ -10,6 +10,13 @@
 
 #include "cpu/simd.h"
 
+// torch's threads are libgomp's. For a pragma, clang would bring in a second runtime, whose threads
+// would compete with them.
+extern "C" {
+void GOMP_parallel(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+int omp_get_thread_num();
+}
+
 namespace ff {
 
 // Part `index` of `count` near-equal parts of [0, total).
@@ -34,8 +41,9 @@ void parallel_for(int64_t count, int threads, Task task) {
   };
   std::vector<Cursor> cursors(threads);
   std::exception_ptr failure;
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
-  for (int thread = 0; thread < threads; ++thread) {
+  std::atomic_flag failed;
+  auto work = [&] {
+    const int thread = omp_get_thread_num();
     [[maybe_unused]] const FlushSubnormals flush;
     try {
       for (int offset = 0; offset < threads; ++offset) {
@@ -47,10 +55,10 @@ void parallel_for(int64_t count, int threads, Task task) {
           task(index);
       }
     } catch (...) {
-#pragma omp critical
-      failure = std::current_exception();
+      if (!failed.test_and_set()) failure = std::current_exception();
     }
-  }
+  };
+  GOMP_parallel([](void* body) { (*static_cast<decltype(work)*>(body))(); }, &work, threads, 0);
   if (failure) std::rethrow_exception(failure);
 }
 
