@@ -39,7 +39,9 @@ DAMAGES = ["missing", "empty", "cut short", "another run's", "another file"]
 def _quick_runs():
     """The first validation stays the best, and none takes any time."""
     with without_plots(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trainer, "validate", lambda *_: {"valid_bleu": 1.0, "valid_loss": 1.0})
+        patch.setattr(
+            trainer, "validate", lambda *_: {"valid_bleu": 1.0, "valid_loss": 1.0, "alpha": 1.0}
+        )
         yield
 
 

@@ -30,6 +30,8 @@ from runs import (
 from fusedformer.transformer import Transformer, Translator
 from fusedformer.transformer.data.batches import shuffled
 from fusedformer.transformer.data.corpus import Corpus
+from fusedformer.transformer.decoding.decoder import Hypothesis
+from fusedformer.transformer.decoding.search import Searcher
 from fusedformer.transformer.errors import InputError, TrainingError
 from fusedformer.transformer.storage.run_folder import RunFolder
 from fusedformer.transformer.storage.weights import load_tensors
@@ -48,7 +50,7 @@ def text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "extras", [{}, {"consistency": 1.0, "word_dropout": 0.1, "weight_decay": 0.05}], ids=len
+    "extras", [{}, {"consistency": 1.0, "word_dropout": 0.1, "optimiser": "adam"}], ids=len
 )
 def test_stopping_and_resuming_changes_nothing(text, tmp_path, extras):
     train(text, tmp_path / "whole", max_steps=21, **SMALL, **extras)
@@ -83,7 +85,9 @@ def test_a_crash_before_any_write_is_survived(text, tmp_path, monkeypatch):
         "valid": write_text(tmp_path, 2, "valid"),
         "validate_every": 2,
     }
-    monkeypatch.setattr(trainer, "validate", lambda *_: {"valid_bleu": 1, "valid_loss": 1})
+    monkeypatch.setattr(
+        trainer, "validate", lambda *_: {"valid_bleu": 1, "valid_loss": 1, "alpha": 1}
+    )
     real_replace = Path.replace
     with mock.patch.object(Path, "replace", autospec=True, side_effect=real_replace) as replace:
         train(text, tmp_path / "whole", **settings)
@@ -190,7 +194,7 @@ def test_the_model_is_the_average_of_the_last_checkpoints(text, tmp_path):
 
 
 def test_early_stopping_keeps_the_best_model(text, tmp_path):
-    scores = [{"valid_bleu": bleu, "valid_loss": 9 - bleu} for bleu in (1, 3, 2, 2)]
+    scores = [{"valid_bleu": bleu, "valid_loss": 9 - bleu, "alpha": 1} for bleu in (1, 3, 2, 2)]
     settings = SMALL | {"validate_every": 2, "patience": 2}
     with mock.patch("fusedformer.transformer.training.trainer.validate", side_effect=scores):
         assert train(text, tmp_path / "run", valid=text, **settings).progress.step == 8
@@ -286,7 +290,9 @@ def test_resuming_accepts_what_does_not_alter_learning(text, tmp_path):
 
 
 def validations(*bleus):
-    scores = mock.Mock(side_effect=[{"valid_bleu": x, "valid_loss": 9 - x} for x in bleus])
+    scores = mock.Mock(
+        side_effect=[{"valid_bleu": x, "valid_loss": 9 - x, "alpha": x} for x in bleus]
+    )
     stack = ExitStack()
     for module in (trainer, validation):
         stack.enter_context(mock.patch.object(module, "validate", scores))
@@ -307,6 +313,7 @@ def test_the_best_model_is_used_and_either_can_be_chosen(text, tmp_path):
     with validations(3, 2, 1):
         train(text, folder, valid=text, max_steps=5, **settings)
     assert chosen_steps(folder, embeddings) == [2, 2, 5]
+    assert [Translator.load(folder, weights=x).alpha for x in (None, "best", "last")] == [3, 3, 1]
     # The last step is not due for validation, and wins it.
     with validations(1, 4):
         train(None, folder, resume=True, max_steps=7)
@@ -317,6 +324,25 @@ def test_the_best_model_is_used_and_either_can_be_chosen(text, tmp_path):
     assert chosen_steps(folder, embeddings) == [2, 2, 7]
     with pytest.raises(InputError, match="no validation"):
         Translator.load(tmp_path / "plain", weights="best")
+
+
+@pytest.mark.parametrize(("loss_of_whole", "alpha"), [(1.0, 0.6), (1.55, 2.0)])
+def test_a_run_picks_the_length_penalty_that_scores_best(text, tmp_path, loss_of_whole, alpha):
+    """The whole reference has 24 tokens, and competes with its first 17, whose loss is 1."""
+    valid = tmp_path / "valid.tsv"
+    valid.write_text("one\t" + " ".join("1" * 24))
+
+    def search(_, sources, settings):
+        whole = Corpus(RunFolder(tmp_path / "run").corpus("valid")).sentences(np.arange(1), 1)[0]
+        assert len(whole) == 25
+        losses = {24: loss_of_whole, 17: 1.0}
+        return [[Hypothesis(-x / ((6 + n) / 6), whole[:n].tolist()) for n, x in losses.items()]]
+
+    with mock.patch.object(Searcher, "__call__", search):
+        train(text, tmp_path / "run", valid=valid, max_steps=1, **SMALL)
+    translator = Translator.load(tmp_path / "run")
+    assert translator.alpha == log_of(tmp_path / "run")[-1]["alpha"] == alpha
+    assert translator.n_best("two") == translator.n_best("two", alpha=alpha)
 
 
 def test_fine_tuning_starts_from_the_run_and_leaves_it_alone(text, tmp_path, capsys):

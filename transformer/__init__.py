@@ -1,6 +1,7 @@
 """The Transformer of "Attention Is All You Need" (Vaswani et al. 2017), on packed batches."""
 
 from fusedformer.transformer.config import TransformerConfig
+from fusedformer.transformer.decoding.parser import Parser
 from fusedformer.transformer.decoding.translator import Likelihood, Translation, Translator
 from fusedformer.transformer.model.packing import Packed
 from fusedformer.transformer.model.transformer import AttentionWeights, Transformer
@@ -9,6 +10,7 @@ __all__ = [
     "AttentionWeights",
     "Likelihood",
     "Packed",
+    "Parser",
     "Transformer",
     "TransformerConfig",
     "Translation",

@@ -7,6 +7,8 @@ from fusedformer.transformer.errors import InputError
 
 # No memory holds such sizes, and their products would overflow before that was found out.
 _TOO_WIDE = 2**24
+# The length penalty of the paper's section 6.1, and of any run that has not chosen its own.
+PAPER_ALPHA = 0.6
 
 
 def setting(
@@ -33,7 +35,7 @@ class Settings:
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> Self:
-        """The preset "tiny", "base" or "big", with any fields changed."""
+        """The preset "tiny", "base", "big" or "parser", with any fields changed."""
         if name not in PRESETS:
             raise InputError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
         own = cls.own_part(PRESETS[name])
@@ -88,6 +90,11 @@ class Recipe(Settings):
 
     batch_tokens: int = setting(25000, "tokens per step on the longer side, over all processes")
     micro_batch_tokens: int = setting(8192, "tokens per pass; a larger step accumulates gradients")
+    optimiser: str = setting(
+        "adam",
+        "muon takes the layers' matrices, and leaves Adam the rest",
+        choices=("adam", "muon"),
+    )
     warmup_steps: int = setting(4000, "steps until the learning rate peaks")
     learning_rate: float = setting(
         0.0, "the peak; 0 is the paper's (d_model * warmup_steps)^-0.5", 0
@@ -129,8 +136,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "heads": 4,
         "dropout": 0.2,
         "batch_tokens": 2048,
-        "warmup_steps": 800,
-        "learning_rate": 0.004,
+        "optimiser": "muon",
+        "warmup_steps": 400,
+        "learning_rate": 0.005,
         "clip_norm": 1.0,
         "checkpoint_every": 150,
         "average": 10,
@@ -150,4 +158,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "validate_every": 3000,
         "max_steps": 300000,
     },
+}
+PRESETS["parser"] = PRESETS["tiny"] | {
+    "dropout": 0.1,
+    "word_dropout": 0.1,
+    "max_length": 512,
+    "max_steps": 10000,
 }

@@ -9,6 +9,8 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fusedformer.transformer.data.tree_tags import source_text, target_text
+from fusedformer.transformer.data.trees import read_trees
 from fusedformer.transformer.errors import InputError
 
 MAX_LINE_BYTES = 1 << 20
@@ -18,7 +20,7 @@ _REFILL_SECONDS = 0.002
 _GZIP_MAGIC = b"\x1f\x8b"
 
 Pair = tuple[str, str]
-# A source file and a target file, or one tab-separated file.
+# A source file and a target file, or one file: tab-separated, or of trees.
 CorpusFiles = tuple[Path, ...]
 
 
@@ -140,8 +142,8 @@ class Survey(NamedTuple):
 class ParallelText:
     """One corpus or several, read as one."""
 
-    def __init__(self, corpora: Iterable[CorpusFiles]) -> None:
-        self.corpora = list(corpora)
+    def __init__(self, corpora: Iterable[CorpusFiles], trees: bool = False) -> None:
+        self.corpora, self.trees = list(corpora), trees
 
     def __str__(self) -> str:
         return " and ".join(map(str, chain.from_iterable(self.corpora)))
@@ -151,7 +153,10 @@ class ParallelText:
 
     def pairs(self) -> Iterator[Pair]:
         for files in self.corpora:
-            if len(files) == 2:
+            if self.trees:
+                for tree in read_trees(read_lines(files[0]), files[0]):
+                    yield source_text(tree.words), target_text(tree)
+            elif len(files) == 2:
                 yield from side_by_side(files, [read_lines(path) for path in files])
             else:
                 for number, line in enumerate(read_lines(files[0]), 1):
@@ -164,13 +169,14 @@ class ParallelText:
                 raise InputError(f"{path} must be a regular file, because it is read several times")
         digests, count, usable, characters = (hashlib.sha256(), hashlib.sha256()), 0, 0, 0
         for files in self.corpora:
-            usable_before = usable
-            for pair in ParallelText([files]).pairs():
+            usable_before, corpus = usable, ParallelText([files], self.trees)
+            for pair in corpus.pairs():
                 count += 1
                 for digest, line in zip(digests, pair, strict=True):
                     digest.update(line.encode() + b"\n")
                 if has_text(pair):
                     usable, characters = usable + 1, characters + len(pair[0]) + len(pair[1])
             if usable == usable_before:
-                raise InputError(f"there is no pair of lines with text in {ParallelText([files])}")
+                wanted = "tree" if self.trees else "pair of lines with text"
+                raise InputError(f"there is no {wanted} in {corpus}")
         return Survey(count, [digest.hexdigest() for digest in digests], usable, characters)

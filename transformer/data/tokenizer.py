@@ -1,4 +1,4 @@
-"""One SentencePiece BPE vocabulary for both languages."""
+"""One SentencePiece vocabulary for both sides: BPE for text, and whole words for trees."""
 
 import hashlib
 import json
@@ -37,6 +37,9 @@ _OPTIONS = {
     "eos_id": END,
     "minloglevel": 2,
 }
+# A parser's tags line up with its words, so each is one token. This token marks such a vocabulary.
+_TREES = "<trees>"
+_TREE_OPTIONS = {"model_type": "word", "byte_fallback": False, "control_symbols": _TREES}
 
 
 def _sample(text: ParallelText, survey: Survey) -> Iterator[str]:
@@ -49,10 +52,12 @@ def _sample(text: ParallelText, survey: Survey) -> Iterator[str]:
                 yield from map("".join, _SHORT_RUN.findall(line.replace(_UNKNOWN_MARK, " ")))
 
 
-def _learn_pieces(sample: IO[bytes], vocab_size: int) -> subprocess.CompletedProcess[bytes]:
+def _learn_pieces(
+    sample: IO[bytes], vocab_size: int, trees: bool
+) -> subprocess.CompletedProcess[bytes]:
     sample.seek(0)
     script = Path(__file__).with_name("learn_pieces.py")
-    options = json.dumps(_OPTIONS | {"vocab_size": vocab_size})
+    options = json.dumps(_OPTIONS | (_TREE_OPTIONS if trees else {}) | {"vocab_size": vocab_size})
     return subprocess.run(
         [sys.executable, "-P", script, options], stdin=sample, capture_output=True
     )
@@ -66,6 +71,7 @@ class Tokenizer:
         self._processor.load_from_serialized_proto(serialised)
         # The vocabularies of release 0.1 normalise text, and have no byte tokens.
         self._keeps_text = self._processor.piece_to_id("<0x00>") != UNKNOWN
+        self.for_trees = self._processor.is_control(self._processor.piece_to_id(_TREES))
 
     @classmethod
     def learn(cls, text: ParallelText, survey: Survey, vocab_size: int) -> Self:
@@ -76,7 +82,7 @@ class Tokenizer:
         with tempfile.TemporaryFile() as sample:
             sample.writelines(f"{line}\n".encode() for line in _sample(text, survey))
             for size in (vocab_size, vocab_size + _BYTE_TOKENS):
-                result = _learn_pieces(sample, size)
+                result = _learn_pieces(sample, size, text.trees)
                 if not result.returncode:
                     return cls(result.stdout)
         reason = result.stderr.decode(errors="replace").strip() or "it was killed; is memory short?"
@@ -90,6 +96,9 @@ class Tokenizer:
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         """A blank line has no tokens."""
         texts = [line if line.strip() else "" for line in lines]
+        if self.for_trees:  # SentencePiece would make one token of several unknown words
+            words = ([_SPACE_MARK + word for word in text.split(" ") if word] for text in texts)
+            return list(map(self._processor.piece_to_id, words))
         # Given a list, SentencePiece starts threads, which takes as long as dozens of lines.
         encoded = (
             self._processor.encode(texts) if len(texts) > 32 else map(self._processor.encode, texts)

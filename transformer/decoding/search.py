@@ -7,7 +7,7 @@ import torch
 
 from fusedformer.kernels.backends import steering
 from fusedformer.kernels.backends.torch_private import parameter_tables, version_of
-from fusedformer.transformer.config import Settings, setting
+from fusedformer.transformer.config import PAPER_ALPHA, Settings, setting
 from fusedformer.transformer.decoding.decoder import Decoder, Hypothesis, Room
 from fusedformer.transformer.errors import InputError
 from fusedformer.transformer.model.packing import Packed
@@ -24,7 +24,7 @@ _FIRST_EXTRA_STEPS = 64
 @dataclass(frozen=True)
 class Search(Settings):
     beam: int = setting(4, "beam size; 1 is greedy", 1, 1024)
-    alpha: float = setting(0.6, "a score is log p / ((5 + length) / 6)^alpha", 0, 10)
+    alpha: float = setting(PAPER_ALPHA, "a score is log p / ((5 + length) / 6)^alpha", 0, 10)
     extra_length: int = setting(
         50, "the output has at most this many tokens more than the input", 0, 10_000
     )

@@ -40,14 +40,22 @@ class Translator:
     """A trained model with its tokenizer. Options are the fields of `Search`.
 
     `precision` is that of the search's weights: "fp32", "bf16" or "int8". Threads may share one.
+    `alpha` is the length penalty of a call that gives none.
     """
 
-    def __init__(self, model: Transformer, tokenizer: Tokenizer, precision: str = "fp32") -> None:
-        self.model, self.tokenizer, self.precision = model.eval(), tokenizer, precision
+    def __init__(
+        self,
+        model: Transformer,
+        tokenizer: Tokenizer,
+        precision: str = "fp32",
+        alpha: float = Search.alpha,
+    ) -> None:
+        self.model, self.tokenizer = model.eval(), tokenizer
+        self.precision, self.alpha = precision, alpha
         self._searcher = Searcher(model, precision)
 
     def __reduce__(self) -> tuple:
-        return type(self), (self.model, self.tokenizer, self.precision)
+        return type(self), (self.model, self.tokenizer, self.precision, self.alpha)
 
     @classmethod
     def load(
@@ -59,8 +67,10 @@ class Translator:
         precision: str = "fp32",
     ) -> Self:
         """`weights` may be "best" or "last", in place of the run's own choice."""
-        model, tokenizer = load_model(folder, weights)
-        return cls(model.to(choose_device(device)), tokenizer, precision)
+        model, tokenizer, alpha = load_model(folder, weights)
+        if tokenizer.for_trees:
+            raise InputError(f"{folder} was trained on trees; use parse")
+        return cls(model.to(choose_device(device)), tokenizer, precision, alpha)
 
     @overload
     def translate(self, text: str, **options: Any) -> str: ...
@@ -76,7 +86,7 @@ class Translator:
 
         A line longer than the model's `max_length` is translated in parts, whose scores add up.
         """
-        search = Search(**options)
+        search = self._settings(options)
         parts = [self._cut(tokens) for tokens in self.tokenizer.encode_sources(_as_list(lines))]
         found = iter(self._search([part for line in parts for part in line], search))
         results = []
@@ -128,7 +138,8 @@ class Translator:
             raise InputError(
                 f"the sentence must have 1 to {self.model.config.max_length - 1} tokens"
             )
-        source, target = parts[0], [*self._search(parts, Search(**options))[0][0].tokens, END]
+        search = self._settings(options)
+        source, target = parts[0], [*self._search(parts, search)[0][0].tokens, END]
         read = [BEGIN, *target[:-1]]
         axes = {"encoder": (source, source), "decoder": (target, read), "cross": (target, source)}
         if kind not in axes:
@@ -136,6 +147,9 @@ class Translator:
         packed = (Packed.of([tokens], self.model.embedding.device) for tokens in (source, read))
         weights = torch.cat(getattr(self.model(*packed, return_attention=True)[1], kind))
         return plot_heads(weights.float().cpu().numpy(), *map(self.tokenizer.pieces, axes[kind]))
+
+    def _settings(self, options: dict[str, Any]) -> Search:
+        return Search(**{"alpha": self.alpha} | options)
 
     def _cut(self, tokens: list[int]) -> list[list[int]]:
         count = -(-len(tokens) // (self.model.config.max_length - 1))

@@ -20,6 +20,8 @@ def export(
     out = Path(out)
     if out.exists() and any(out.iterdir()):
         raise InputError(f"{out} is not empty; choose another folder")
-    model, tokenizer = load_model(folder, weights)
+    model, tokenizer, _ = load_model(folder, weights)
+    if tokenizer.for_trees:
+        raise InputError(f"{folder} holds a parser, whose vocabulary {format} cannot hold")
     writer = FORMATS[format]
     write_files(out, writer.model_files(model) | writer.tokenizer_files(tokenizer, model.config))

@@ -8,7 +8,7 @@ from fusedformer.transformer.config import Limits, Recipe, TransformerConfig
 from fusedformer.transformer.data.text import ParallelText, Survey
 
 # Any other setting that is missing would get a default that the run never had.
-_OPTIONAL_SETTINGS = {"word_dropout", "consistency", "weight_decay"}
+_OPTIONAL_SETTINGS = {"word_dropout", "consistency", "weight_decay", "optimiser"}
 
 
 @dataclass
@@ -19,14 +19,15 @@ class Split:
     sha256: list[str]
     files: list[list[str]] = field(default_factory=list)
     corpus_sha256: str = ""
+    trees: bool = False
 
     @classmethod
     def of(cls, text: ParallelText, survey: Survey) -> Self:
         files = [[str(path.absolute()) for path in corpus] for corpus in text.corpora]
-        return cls(survey.pairs, survey.sha256, files)
+        return cls(survey.pairs, survey.sha256, files, trees=text.trees)
 
     def text(self) -> ParallelText:
-        return ParallelText(tuple(map(Path, corpus)) for corpus in self.files)
+        return ParallelText((tuple(map(Path, corpus)) for corpus in self.files), self.trees)
 
 
 @dataclass

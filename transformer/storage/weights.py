@@ -4,13 +4,14 @@ import json
 import os
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from fusedformer.transformer.config import PAPER_ALPHA, Recipe
 from fusedformer.transformer.data.tokenizer import Tokenizer
 from fusedformer.transformer.errors import InputError
 from fusedformer.transformer.files import write_bytes
@@ -21,7 +22,7 @@ from fusedformer.transformer.storage.run_folder import FORMAT_VERSION, RunFolder
 Weights = dict[str, Tensor]
 Notes = dict[str, Any]
 WEIGHT_CHOICES = ("best", "last")
-ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+ADAM_STATE, MUON_STATE = ("step", "exp_avg", "exp_avg_sq"), ("exp_avg",)
 # Older checkpoints than this share of the run are too much worse to help an average.
 _AVERAGED_FROM = 0.8
 
@@ -44,14 +45,28 @@ class Progress:
     best_step: int = -1
     best_bleu: float = -1.0
     best_loss: float = 1e30
+    best_alpha: float = PAPER_ALPHA
     stale_validations: int = 0
     validated_step: int = -1
     behind_best: bool = False  # at `validated_step`
+    alpha: float = PAPER_ALPHA  # chosen there
 
     def steps_to_average(self, count: int) -> list[int]:
         """The snapshots that join the current weights in an average of at most `count`."""
         recent = [old for old in self.snapshots if _AVERAGED_FROM * self.step <= old < self.step]
         return recent[max(len(recent) - count + 1, 0) :]
+
+
+class Trained(NamedTuple):
+    model: Transformer
+    tokenizer: Tokenizer
+    alpha: float
+
+
+def optimiser_state(recipe: Recipe, name: str, parameter: Tensor) -> tuple[str, ...]:
+    """What a checkpoint holds for a parameter beside its value."""
+    in_layer = name.startswith(("encoder.", "decoder.")) and parameter.dim() == 2
+    return MUON_STATE if in_layer and recipe.optimiser == "muon" else ADAM_STATE
 
 
 def load_tensors(path: Path) -> tuple[Weights, Notes]:
@@ -88,24 +103,25 @@ class WeightFiles:
             raise InputError(f"{path} and {run.config} belong to different runs")
         if not chosen and notes.get("file", path.name) != path.name:
             raise InputError(f"{path} is a copy of {notes['file']}")
-        shapes = {name: x.shape for name, x in self.model.state_dict().items()}
+        own = self.model.state_dict()
+        shapes = {name: x.shape for name, x in own.items()}
         if path == run.checkpoint:
-            kinds = ("model", *ADAM_STATE) if notes.get("step") else ("model",)
             shapes = {
-                f"{kind}/{name}": torch.Size() if kind == "step" else shape
-                for kind in kinds
-                for name, shape in shapes.items()
+                f"{kind}/{name}": torch.Size() if kind == "step" else x.shape
+                for name, x in own.items()
+                for kind in ("model", *optimiser_state(self.config.recipe, name, x))
+                if kind == "model" or notes.get("step")
             }
         if misfits := shapes.items() ^ {(name, x.shape) for name, x in tensors.items()}:
             raise InputError(f"{path} does not fit {run.config}, at {min(misfits)[0]}")
         return tensors, notes
 
-    def write_checkpoint(self, progress: Progress, adam: Weights) -> None:
+    def write_checkpoint(self, progress: Progress, state: Weights) -> None:
         weights = {f"model/{name}": x for name, x in self.model.state_dict().items()}
-        self.write(self.run.checkpoint, weights | adam, asdict(progress))
+        self.write(self.run.checkpoint, weights | state, asdict(progress))
 
     def load_checkpoint(self) -> tuple[Progress, Weights]:
-        """Puts its weights into `model`. Also gives Adam's state, by "KIND/PARAMETER"."""
+        """Puts its weights into `model`. Also gives the optimiser's state, by "KIND/PARAMETER"."""
         tensors, notes = self.read(self.run.checkpoint)
         if "step" not in notes:
             raise InputError(f"{self.run.checkpoint} is damaged: it has no counters")
@@ -140,16 +156,15 @@ class WeightFiles:
         return {name: x / (len(steps) + 1) for name, x in total.items()}
 
 
-def load_model(
-    folder: str | os.PathLike, weights: str | None = None
-) -> tuple[Transformer, Tokenizer]:
+def load_model(folder: str | os.PathLike, weights: str | None = None) -> Trained:
     """By default with the weights of `model.safetensors`; `weights` may be "best" or "last"."""
     if weights not in (None, *WEIGHT_CHOICES):
         raise InputError(f"weights must be one of {', '.join(WEIGHT_CHOICES)}, not {weights!r}")
     run = RunFolder(folder)
     files = WeightFiles(run, run.read_config())
     if weights == "last":
-        tensors = files.averaged(files.load_checkpoint()[0])
+        progress = files.load_checkpoint()[0]
+        tensors, notes = files.averaged(progress), asdict(progress)
     else:
         try:
             tensors, notes = files.read(run.model)
@@ -159,6 +174,6 @@ def load_model(
         if weights == "best" and "best_step" not in notes:
             if "valid" not in files.config.data:
                 raise InputError(f"{run.path} has no best weights: it has no validation text")
-            tensors = files.read(run.best)[0]
+            tensors, notes = files.read(run.best)
     files.model.load_state_dict(tensors)
-    return files.model, run.read_tokenizer(files.config)
+    return Trained(files.model, run.read_tokenizer(files.config), notes.get("alpha", PAPER_ALPHA))

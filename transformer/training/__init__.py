@@ -29,6 +29,7 @@ def train(
     *,
     valid: Text | None = None,
     init: PathLike | None = None,
+    trees: bool = False,
     resume: bool = False,
     device: str | None = None,
     **settings: Any,
@@ -36,20 +37,21 @@ def train(
     """Trains as `fusedformer train` does.
 
     `text` and `valid` are each a (source, target) pair of files, a tab-separated file, or a list
-    of corpora, each (source, target) or (file,). A resumed run needs neither.
+    of corpora, each (source, target) or (file,). A resumed run needs neither. With
+    `trees`, each is a file of constituency trees, or a list of (file,).
     `settings` takes `preset` and the fields of `TransformerConfig`, `Recipe` and `Limits`.
     """
     known = {"preset", *asdict(TransformerConfig()), *asdict(Recipe()), *asdict(Limits())}
     if unknown := settings.keys() - known:
         raise InputError(f"unknown settings: {', '.join(sorted(unknown))}")
     splits = {"train": text, "valid": valid}
-    texts = {split: _parallel_text(given) for split, given in splits.items() if given}
+    texts = {split: _parallel_text(given, trees) for split, given in splits.items() if given}
     run, place = RunFolder(out), choose_device(device)
     if not text and not (resume and run.config.exists()):
         raise InputError(
             f"there is no run to resume: {run.config} is missing"
             if resume
-            else "train needs --src and --tgt, --tsv or --dataset, or else --resume"
+            else "train needs --src and --tgt, --tsv, --trees or --dataset, or else --resume"
         )
     with joined(place) as team, ExitStack() as stack:
         if team.leads:
@@ -59,10 +61,12 @@ def train(
         return Trainer(run, place, team).train()
 
 
-def _parallel_text(text: Any) -> ParallelText:
+def _parallel_text(text: Any, trees: bool) -> ParallelText:
     if isinstance(text, PathLike):
         text = [text]
     corpora = [text] if all(isinstance(item, PathLike) for item in text) else text
     if any(isinstance(files, PathLike) or len(files) not in (1, 2) for files in corpora):
         raise InputError(f"each corpus must be (source, target) or (file,), unlike in {text}")
-    return ParallelText(tuple(map(Path, files)) for files in corpora)
+    if trees and any(len(files) != 1 for files in corpora):
+        raise InputError(f"each corpus of trees must be (file,), unlike in {text}")
+    return ParallelText((tuple(map(Path, files)) for files in corpora), trees)

@@ -16,7 +16,6 @@ from fusedformer.transformer.storage.run_config import RunConfig, Split
 from fusedformer.transformer.storage.run_folder import RunFolder
 from fusedformer.transformer.storage.weights import load_model
 
-DEFAULT_PRESET = "tiny"
 # These change how steps are computed, watched or saved, but not what is learned.
 _FREE_ON_RESUME = {
     "micro_batch_tokens",
@@ -64,14 +63,14 @@ class Request:
 def new_config(request: Request) -> tuple[RunConfig, Tokenizer]:
     inherited = _inherited_settings(request, request.init) if request.init else {}
     settings = inherited | request.settings
-    preset = settings.get("preset", DEFAULT_PRESET)
+    preset = settings.get("preset", "parser" if request.texts["train"].trees else "tiny")
     model = TransformerConfig.preset(preset, **TransformerConfig.own_part(settings))
     recipe = Recipe.preset(preset, **Recipe.own_part(settings))
     limits = request.limits(Limits.preset(preset))
     config = RunConfig(preset, model.vocab_size, recipe, model, request.splits(), limits)
     digest = hashlib.sha256()
     if request.init:
-        parent, tokenizer = load_model(request.init)
+        parent, tokenizer, _ = load_model(request.init)
         config.init = str(request.init.resolve())
         digest.update(parent.embedding.detach().numpy().data)
     else:

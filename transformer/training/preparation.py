@@ -39,7 +39,7 @@ def prepare(run: RunFolder, request: Request, device: torch.device) -> None:
     stored, tokenizer = (run.read_config(), None) if started else new_config(request)
     files = WeightFiles(run, stored)
     fresh = not run.checkpoint.exists()
-    progress, adam = _start(files) if fresh else files.load_checkpoint()
+    progress, state = _start(files) if fresh else files.load_checkpoint()
     saving.check_not_behind(files, progress)
     log = _log_until(run, progress, stored.recipe.checkpoint_every)
     files.config = config = changed_config(run, stored, request)
@@ -66,7 +66,7 @@ def prepare(run: RunFolder, request: Request, device: torch.device) -> None:
             files.model.to(device)
             score_again(files, progress, latest, best)
         progress.valid_sha256 = valid_sha256
-        files.write_checkpoint(progress, adam)
+        files.write_checkpoint(progress, state)
     saving.repair(files, saving.derived_files(files, progress, latest, best), latest)
 
 
@@ -78,7 +78,7 @@ def _start(files: WeightFiles) -> tuple[Progress, Weights]:
             f"restore it, or train on in a new folder with --init {run.path}"
         )
     if files.config.init:
-        files.model.load_state_dict(load_model(files.config.init)[0].state_dict())
+        files.model.load_state_dict(load_model(files.config.init).model.state_dict())
     return Progress(), {}
 
 
@@ -139,6 +139,9 @@ def _check_corpora(
     """Gives the splits that must be tokenised, having made sure that they can be."""
     to_tokenise = set()
     for name, split in config.data.items():
+        if split.trees != tokenizer.for_trees:
+            kind = "trees" if tokenizer.for_trees else "parallel text"
+            raise InputError(f"the run's model is for {kind}, unlike {split.text()}")
         same_text = name in stored.data and stored.data[name].sha256 == split.sha256
         corpus = _sound_corpus(run, name, split, len(tokenizer)) if same_text else None
         if corpus and (split.corpus_sha256 or name not in request.texts):

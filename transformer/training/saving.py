@@ -25,19 +25,19 @@ def derived_files(
     if best is None and progress.best_step == step:
         best = latest
     if best is not None:
-        contents[run.best] = best, {"step": progress.best_step}
+        contents[run.best] = best, {"step": progress.best_step, "alpha": progress.best_alpha}
     if progress.behind_best:
-        notes = {"step": step, "best_step": progress.best_step}
+        notes = {"step": step, "best_step": progress.best_step, "alpha": progress.best_alpha}
         contents[run.model] = best or files.read(run.best)[0], notes
     else:
         validated = {"best_step": step} if progress.validated_step == step else {}
-        contents[run.model] = latest, {"step": step} | validated
+        contents[run.model] = latest, {"step": step, "alpha": progress.alpha} | validated
     return contents
 
 
-def save(files: WeightFiles, progress: Progress, adam: Weights, latest: Weights) -> None:
+def save(files: WeightFiles, progress: Progress, state: Weights, latest: Weights) -> None:
     files.note_snapshot(progress)
-    files.write_checkpoint(progress, adam)
+    files.write_checkpoint(progress, state)
     for path, content in derived_files(files, progress, latest).items():
         files.write(path, *content)
     for old in set(files.run.snapshot_steps()) - set(progress.snapshots):

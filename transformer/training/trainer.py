@@ -18,8 +18,9 @@ from fusedformer.transformer.errors import TrainingError
 from fusedformer.transformer.model.transformer import Transformer
 from fusedformer.transformer.plots import plot_run
 from fusedformer.transformer.storage.run_folder import RunFolder
-from fusedformer.transformer.storage.weights import ADAM_STATE, Progress, WeightFiles, Weights
+from fusedformer.transformer.storage.weights import Progress, WeightFiles
 from fusedformer.transformer.training import saving
+from fusedformer.transformer.training.optimiser import Optimiser
 from fusedformer.transformer.training.processes import Team, deferred_signals
 from fusedformer.transformer.training.validation import Scores, compare_with_best, validate
 
@@ -33,10 +34,6 @@ def learning_rate(step: int, recipe: Recipe, d_model: int) -> float:
     """Section 5.3: a linear rise, then decay with the inverse root of the step."""
     peak = recipe.peak_rate(d_model)
     return peak * min(step / recipe.warmup_steps, (recipe.warmup_steps / step) ** 0.5)
-
-
-def make_optimiser(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.Adam(model.parameters(), betas=(0.9, 0.98), eps=1e-9, fused=True)
 
 
 class _Objective(nn.Module):
@@ -61,9 +58,8 @@ class Trainer:
         self.corpus = Corpus(run.corpus("train"))
         self.files = WeightFiles(run, config)
         self.model = self.files.model.to(device)
-        self.optimiser = make_optimiser(self.model)
-        self.progress, adam = self.files.load_checkpoint()
-        self._restore_adam(adam)
+        self.progress, state = self.files.load_checkpoint()
+        self.optimiser = Optimiser(self.model, recipe, state)
         # The log may have been started anew.
         self.progress.first_loss = next((record["loss"] for record in run.read_log()), 0.0)
         self.objective: Any = _Objective(self.model, recipe)
@@ -130,15 +126,7 @@ class Trainer:
                 (loss * (team.size / tokens)).backward()
             self.recent_loss += loss.detach()
 
-        if recipe.clip_norm:
-            nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip_norm, foreach=True)
-        rate = learning_rate(progress.step, recipe, self.model.config.d_model)
-        if recipe.weight_decay:
-            matrices = [x.detach() for x in self.model.parameters() if x.dim() == 2]
-            torch._foreach_mul_(matrices, 1 - rate * recipe.weight_decay)
-        self.optimiser.param_groups[0]["lr"] = rate
-        self.optimiser.step()
-        self.optimiser.zero_grad()
+        self.optimiser.step(learning_rate(progress.step, recipe, self.model.config.d_model))
         progress.pairs += len(pairs)
         progress.target_tokens += tokens
         progress.unlogged_tokens += tokens
@@ -164,21 +152,6 @@ class Trainer:
                 f"{self.run.checkpoint} is the last good state. Try a lower learning_rate"
             )
 
-    def _restore_adam(self, tensors: Weights) -> None:
-        state = {
-            index: {kind: tensors[f"{kind}/{name}"].clone() for kind in ADAM_STATE}
-            for index, (name, _) in enumerate(self.model.named_parameters())
-            if tensors
-        }
-        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state})
-
-    def _adam(self) -> Weights:
-        return {
-            f"{kind}/{name}": x
-            for name, parameter in self.model.named_parameters()
-            for kind, x in self.optimiser.state[parameter].items()
-        }
-
     def _record(self, bar: tqdm, log: bool, save: bool, score: bool) -> None:
         """The log comes before the checkpoint, since resuming drops the lines that are ahead."""
         progress = self.progress
@@ -189,7 +162,7 @@ class Trainer:
         if log:
             self._log(bar, scores)
         if save:
-            saving.save(self.files, progress, self._adam(), latest)
+            saving.save(self.files, progress, self.optimiser.state(), latest)
 
     def _log(self, bar: tqdm, scores: Scores) -> None:
         progress = self.progress
