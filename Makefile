@@ -32,9 +32,9 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 	$(BIN)/mypy --explicit-package-bases setup.py csrc/build.py scripts
 
-# Rewrites docs/benchmarks.md and its plots from the committed results.
+# Rewrites docs/benchmarks.md, its plots and the README's table from the committed results.
 docs: $(VENV)/.installed
-	$(BIN)/fusedformer bench --report $(sort $(wildcard benchmarks/results/*.json)) --out docs
+	$(BIN)/fusedformer bench --report $(sort $(wildcard benchmarks/results/*.json)) --out docs --readme README.md
 
 gpu:
 	$(PYTHON) scripts/gpu.py

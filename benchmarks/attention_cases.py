@@ -1,13 +1,15 @@
 """The kinds of attention work. Inputs are stored (batch, length, heads, size), as in models."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import fusedformer as ff
-from fusedformer.benchmarks.attention_peers import Problem, peers_for
+from fusedformer.benchmarks.attention_peers import Problem, peers_for, runtime_peers
+from fusedformer.benchmarks.attention_shape import Shape
+from fusedformer.benchmarks.packed_cases import packed_case
 from fusedformer.benchmarks.race import OURS, Case, Race
 from fusedformer.benchmarks.timing import Session
 from fusedformer.benchmarks.workload import (
@@ -21,35 +23,8 @@ from fusedformer.benchmarks.workload import (
 from fusedformer.testing import plain
 from fusedformer.testing.accuracy import kept_by_dropout
 
-MASKS = ("none", "causal", "padding", "window", "documents", "bias")
-_WINDOW = 256
 # Errors are measured on this many last queries of one head, which float64 can always afford.
 _CHECKED_QUERIES = 256
-
-
-@dataclass(frozen=True)
-class Shape:
-    batch: int
-    heads: int
-    queries: int
-    keys: int
-    dim: int
-    kv_heads: int = 0
-    mask: str = "none"
-    dropout_p: float = 0.0
-    dtype: str = "fp32"
-    backward: bool = True
-
-    @property
-    def is_causal(self) -> bool:
-        return self.mask == "causal" and self.queries == self.keys
-
-    def __str__(self) -> str:
-        heads = f"{self.heads} on {self.kv_heads}" if self.kv_heads else self.heads
-        passes = "" if self.backward else ", forward"
-        return (
-            f"{self.batch}, {heads}, {self.queries} x {self.keys}, {self.dim}, {self.dtype}{passes}"
-        )
 
 
 # The ten kinds of the geometric mean, and then dense attention.
@@ -69,6 +44,7 @@ _OTHERS = {
     "dense 64": Shape(2, 8, 1024, 1024, 64),
     "dense 128": Shape(1, 4, 2048, 2048, 128),
     "dense forward": Shape(2, 8, 1024, 1024, 64, backward=False),
+    "dense forward 128": Shape(1, 4, 2048, 2048, 128, backward=False),
     "tiny call": Shape(1, 2, 8, 8, 16, backward=False),
 }
 
@@ -87,7 +63,9 @@ def cases(session: Session) -> list[Case]:
         }
         shapes["dense 16k"] = Shape(1, 16, 16384, 16384, 128, dtype="bf16")
         shapes["causal 16k"] = replace(shapes["dense 16k"], mask="causal")
-    return [case_for(name, shape, name in _KINDS) for name, shape in shapes.items()]
+    found = [case_for(name, shape, name in _KINDS) for name, shape in shapes.items()]
+    lengths = [*range(8, 264, 8)] * (16 if session.on_gpu else 1)
+    return [*found, packed_case("packed", shapes["short"], lengths)]
 
 
 def case_for(name: str, shape: Shape, counts: bool = False) -> Case:
@@ -98,14 +76,16 @@ def _make_mask(shape: Shape, device: torch.device) -> Tensor | None:
     keys = torch.arange(shape.keys, device=device)
     if shape.mask == "padding":
         return padding_mask(shape.batch, shape.keys, device)[:, None, None]
-    if shape.mask == "causal" and 1 < shape.queries != shape.keys:
+    if shape.mask == "causal" and 1 < shape.queries < shape.keys:
         # The last query meets the last key, as with a cache. `is_causal` would align the first.
         return plain.band(shape.queries, shape.keys, True, None, device)[None, None]
     if shape.mask == "window":
-        return plain.band(shape.queries, shape.keys, True, (_WINDOW - 1, 0), device)[None, None]
+        return plain.band(shape.queries, shape.keys, True, (shape.window - 1, 0), device)[
+            None, None
+        ]
     if shape.mask == "documents":
         queries = torch.arange(shape.queries, device=device) * shape.keys // shape.queries
-        return (queries[:, None] // _WINDOW == keys // _WINDOW)[None, None]
+        return (queries[:, None] // shape.window == keys // shape.window)[None, None]
     if shape.mask == "bias":
         bias = torch.randn(1, shape.heads, shape.queries, shape.keys, device=device)
         return bias.to(DTYPES[shape.dtype]).requires_grad_(shape.backward)
@@ -115,7 +95,7 @@ def _make_mask(shape: Shape, device: torch.device) -> Tensor | None:
 def _useful_scores(shape: Shape, mask: Tensor | None) -> float:
     """Per head. Hidden scores are not counted."""
     if shape.is_causal:
-        return shape.queries * (shape.queries + 1) / 2
+        return shape.keys * (shape.queries - (shape.keys - 1) / 2)
     visible = (
         mask.count_nonzero().item() / mask.numel()
         if mask is not None and mask.dtype == torch.bool
@@ -162,22 +142,10 @@ def _race(shape: Shape, session: Session) -> Race:
             return None  # a peer does not tell what it dropped
         return relative_error([x[:1, :1, -_CHECKED_QUERIES:] for x in results], exact)
 
-    products = 7 if shape.backward else 2
+    ours, peers = problem.through(ff.scaled_dot_product_attention), peers_for(problem, session)
     return Race(
-        contenders(
-            problem.through(ff.scaled_dot_product_attention),
-            peers_for(problem, session),
-            leaves,
-            d_out,
-            session,
-        ),
-        amount=2
-        * products
-        * shape.batch
-        * shape.heads
-        * _useful_scores(shape, mask)
-        * shape.dim
-        / 1e9,
+        contenders(ours, peers, leaves, d_out, session) | runtime_peers(problem, session),
+        amount=shape.gigaflops(shape.batch * _useful_scores(shape, mask)),
         unit="GFLOP/s",
         ceiling=matmul_ceiling(q.dtype, session),
         error=error,

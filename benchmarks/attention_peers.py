@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusedformer.benchmarks.race import Skipped
-from fusedformer.benchmarks.timing import Session
+from fusedformer.benchmarks.runtime_peers import in_runtimes
+from fusedformer.benchmarks.timing import Session, Work
 from fusedformer.benchmarks.workload import Forward, compiled
 
 
@@ -106,46 +107,35 @@ def _flash_attn(problem: Problem) -> Forward:
     return forward
 
 
-def _onnx_runtime(problem: Problem) -> Forward:
-    import onnxruntime
-    from onnx import TensorProto, helper
-
+def runtime_peers(problem: Problem, session: Session) -> dict[str, Callable[[], Work]]:
+    """ONNX's Attention takes (batch, length, heads * size), which is how the inputs are stored."""
     q, k = problem[:2]
-    if q.requires_grad or problem.dropout_p or q.dtype != torch.float32:
-        raise Skipped("runs only the fp32 forward pass, without dropout")
-    # Its three-axis form takes (batch, length, heads * size), which is how the inputs are stored.
-    feed = {
-        name: x.transpose(1, 2).flatten(2).numpy()
-        for name, x in zip("qkv", problem[:3], strict=True)
-    }
+    inputs = {name: x.transpose(1, 2).flatten(2) for name, x in zip("qkv", problem, strict=False)}
     if problem.mask is not None:
-        feed["mask"] = problem.mask.expand(-1, -1, q.shape[2], -1).contiguous().numpy()
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in feed.items()
-    ]
-    node = helper.make_node(
-        "Attention",
-        list(feed),
-        ["out"],
-        is_causal=int(problem.causal),
-        q_num_heads=q.shape[1],
-        kv_num_heads=k.shape[1],
-    )
-    graph = helper.make_graph(
-        [node], "attention", inputs, [helper.make_tensor_value_info("out", TensorProto.FLOAT, None)]
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its idle threads would otherwise keep spinning through the other contenders' turns.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    runner: Any = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
-    return lambda: (
-        torch.from_numpy(runner.run(None, feed)[0]).unflatten(2, (q.shape[1], -1)).transpose(1, 2)
-    )
+        inputs["mask"] = problem.mask.expand(-1, -1, q.shape[2], -1)
+
+    def write(path: str) -> None:
+        from onnx import TensorProto, helper, save
+
+        if problem.dropout_p:
+            raise Skipped("has no dropout")
+        kinds = {torch.float32: TensorProto.FLOAT, torch.bool: TensorProto.BOOL}
+        described = [
+            helper.make_tensor_value_info(name, kinds[x.dtype], x.shape)
+            for name, x in (inputs | {"out": inputs["q"]}).items()
+        ]
+        node = helper.make_node(
+            "Attention", list(inputs), ["out"],
+            is_causal=int(problem.causal), q_num_heads=q.shape[1], kv_num_heads=k.shape[1],
+        )  # fmt: skip
+        graph = helper.make_graph([node], "attention", described[:-1], described[-1:])
+        versions = [helper.make_opsetid("", 23)]
+        save(helper.make_model(graph, opset_imports=versions, ir_version=11), path)
+
+    def finish(out: Tensor) -> tuple[Tensor]:
+        return (out.unflatten(2, (q.shape[1], -1)).transpose(1, 2),)
+
+    return in_runtimes(write, inputs, finish, session)
 
 
 def peers_for(problem: Problem, session: Session) -> dict[str, Callable[[], Forward]]:
@@ -157,7 +147,7 @@ def peers_for(problem: Problem, session: Session) -> dict[str, Callable[[], Forw
         "FlexAttention": partial(_flex, problem, session),
     }
     if not session.on_gpu:
-        return peers | {"ONNX Runtime": partial(_onnx_runtime, problem)}
+        return peers
     return peers | {
         "torch SDPA, cuDNN": partial(_sdpa_backend, problem, SDPBackend.CUDNN_ATTENTION),
         "torch SDPA, flash": partial(_sdpa_backend, problem, SDPBackend.FLASH_ATTENTION),

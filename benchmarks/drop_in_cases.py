@@ -12,7 +12,7 @@ import fusedformer as ff
 from fusedformer.benchmarks import pretrained
 from fusedformer.benchmarks.pretrained import BERT, GPT2, MINILM, SMOLLM, VIT, WHISPER
 from fusedformer.benchmarks.race import OURS, Case, Race
-from fusedformer.benchmarks.runtime_peers import RUNTIMES, Exported
+from fusedformer.benchmarks.runtime_peers import export, in_runtimes
 from fusedformer.benchmarks.timing import Session, Work
 from fusedformer.benchmarks.workload import relative_error
 
@@ -50,9 +50,8 @@ def _inference(
 
     variants = _variants(model, skip_padding)
     variants["torch.compile"] = partial(_compiled, model, freezing=True)
-    contenders, exported = _contenders(variants, prepare), Exported(model, inputs)
-    if not session.on_gpu:
-        contenders |= {name: partial(exported.prepare, name, repeats) for name in RUNTIMES}
+    contenders = _contenders(variants, prepare)
+    contenders |= in_runtimes(partial(export, model, inputs), inputs, lambda x: x, session, repeats)
     expected: Any = prepare(model)()
     return Race(
         contenders,

@@ -14,6 +14,7 @@ _PACKAGES = (
     "torch",
     "triton",
     "onnxruntime",
+    "openvino",
     "transformers",
     "ctranslate2",
     "flash-attn",

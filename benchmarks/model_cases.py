@@ -1,23 +1,27 @@
 """Training, beside other programs with the same weights."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 import fusedformer as ff
 from fusedformer.benchmarks.race import OURS, Case, Race, Skipped
 from fusedformer.benchmarks.stock import StockTransformer
 from fusedformer.benchmarks.timing import Session, Work
+from fusedformer.benchmarks.workload import relative_error
 from fusedformer.transformer import Packed, Transformer, TransformerConfig
 from fusedformer.transformer.model.special_tokens import BEGIN, END
-from fusedformer.transformer.training.trainer import make_optimiser
+from fusedformer.transformer.training.optimiser import make_adam
 
 _VOCABULARY = 10000
 _IGNORED = -100
+_COMPILED, _ON_ONEDNN = "nn.Transformer, compiled", "nn.Transformer, on oneDNN"
 
 
 def _sentences(lengths: np.ndarray, device: torch.device) -> Packed:
@@ -34,55 +38,67 @@ def _sorted_batch(tokens: int, device: torch.device) -> tuple[Packed, Packed]:
     return _sentences(np.full(count, 16), device), _sentences(np.arange(count) % 7 + 13, device)
 
 
-def _stock(model: Transformer, compile: bool, session: Session) -> StockTransformer:
-    if compile and session.quick:
-        raise Skipped("not compiled under --quick")
-    stock = StockTransformer(model)
-    if compile:
-        stock.compile_layers()
-    return stock
+def _linear_on_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1]).to_mkldnn()
+    return torch.ops.aten.mkldnn_linear(rows, weight, bias).to_dense().unflatten(0, x.shape[:-1])
 
 
-def _training_step(model: nn.Module, loss: Callable[[], Tensor], session: Session) -> Work:
-    optimiser = make_optimiser(model)
-    optimiser.param_groups[0]["lr"] = 1e-6
-
-    def step() -> None:
-        with torch.autocast(session.device.type, torch.bfloat16, enabled=session.on_gpu):
-            value = loss()
-        value.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-
-    return step
+def _on_onednn(loss: Callable[[], Tensor]) -> Tensor:
+    """torch itself takes oneDNN for fp32 only if it is handed tensors in oneDNN's layout."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("linear", _linear_on_onednn, "AutogradCPU")
+        return loss()
 
 
 def _training(preset: str, tokens: int, session: Session) -> Race:
-    model = Transformer(TransformerConfig.preset(preset, vocab_size=_VOCABULARY)).to(session.device)
+    start = Transformer(TransformerConfig.preset(preset, vocab_size=_VOCABULARY)).to(session.device)
     source, labels = _sorted_batch(tokens, session.device)
     target = labels.shifted(BEGIN)
+    padded = (source.pad(source.tokens), ~source.exists(), target.pad(target.tokens))
+    classes = labels.pad(labels.tokens).masked_fill(~labels.exists(), _IGNORED).flatten()
 
-    def ours() -> Work:
-        return _training_step(
-            model, lambda: model.loss(source, target, labels.tokens, 0.1) / tokens, session
-        )
+    def loss_of(model: Any) -> Tensor:
+        with torch.autocast(session.device.type, torch.bfloat16, enabled=session.on_gpu):
+            if isinstance(model, Transformer):
+                return model.loss(source, target, labels.tokens, 0.1) / len(labels.tokens)
+            return F.cross_entropy(model(*padded).flatten(0, 1), classes, label_smoothing=0.1)
 
-    def theirs(compile: bool) -> Work:
-        stock = _stock(model, compile, session)
-        inputs = (source.pad(source.tokens), ~source.exists(), target.pad(target.tokens))
-        classes = labels.pad(labels.tokens).masked_fill(~labels.exists(), _IGNORED).flatten()
-        return _training_step(
-            stock,
-            lambda: F.cross_entropy(stock(*inputs).flatten(0, 1), classes, label_smoothing=0.1),
-            session,
-        )
+    def without_dropout(model: Any, loss: Callable[[], Tensor]) -> list[Tensor]:
+        model.eval()
+        value = loss()
+        model.train()
+        # Every layer has a part in the embedding's gradient.
+        return [value.detach(), *torch.autograd.grad(value, model.embedding)]
 
-    runners = {
-        OURS: ours,
-        "nn.Transformer": partial(theirs, False),
-        "nn.Transformer, compiled": partial(theirs, True),
-    }
-    return Race(runners, len(labels.tokens), "tokens/s")  # type: ignore[arg-type]
+    def prepare(name: str) -> Work:
+        if name == _COMPILED and session.quick:
+            raise Skipped("not compiled under --quick")
+        model: Any = deepcopy(start) if name == OURS else StockTransformer(start)
+        loss = partial(loss_of, model)
+        loss = partial(_on_onednn, loss) if name == _ON_ONEDNN else loss
+        checked = without_dropout(model, loss)
+        if name == _COMPILED:
+            model.compile_layers()
+        optimiser = make_adam(list(model.parameters()))
+        optimiser.param_groups[0]["lr"] = 1e-6
+
+        def step() -> list[Tensor]:
+            loss().backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            return checked
+
+        return step
+
+    stock = StockTransformer(start)
+    expected = without_dropout(stock, partial(loss_of, stock))
+    names = [OURS, "nn.Transformer", _COMPILED] + [_ON_ONEDNN] * (not session.on_gpu)
+    return Race(
+        {name: partial(prepare, name) for name in names},
+        len(labels.tokens),
+        "tokens/s",
+        error=lambda _, found: relative_error(found, expected),
+    )
 
 
 def _loss(tokens: int, session: Session) -> Race:
@@ -103,7 +119,13 @@ def _loss(tokens: int, session: Session) -> Race:
     unfused = partial(
         work, lambda *rest, **options: F.cross_entropy(hidden @ weight.T, *rest, **options)
     )
-    return Race({OURS: lambda: fused, "linear, cross_entropy": lambda: unfused}, tokens, "tokens/s")
+    expected = unfused()
+    return Race(
+        {OURS: lambda: fused, "linear, cross_entropy": lambda: unfused},
+        tokens,
+        "tokens/s",
+        error=lambda _, found: relative_error(found, expected),
+    )
 
 
 def cases(session: Session) -> list[Case]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fusedformer.benchmarks import plots, tables
+from fusedformer.benchmarks import headline, plots, tables
 from fusedformer.benchmarks.suites import NAMES, Results
 
 PAGE = "benchmarks.md"
@@ -10,7 +10,8 @@ PAGE = "benchmarks.md"
 _METHOD = """\
 ## Method
 
-- Contenders take turns in one process. A time is a median, with half the interquartile range after
+- Contenders take turns. ONNX Runtime, OpenVINO and CTranslate2 each have a process of their own.
+  A time is a median, with half the interquartile range after
   it. A ratio is the fastest peer's time divided by fusedformer's, so above 1 is a win. A noisy
   row is timed for as long again, and marked. A peer three times slower than the best is timed once.
 - torch multiplies through MKL, which is slower on AMD's processors than oneDNN. Part of any lead
@@ -48,7 +49,8 @@ _SECTIONS = {
     "model": (
         "The Transformer",
         "Against the same weights in other programs, with a vocabulary of 10,000. Training is a "
-        "whole step on a batch sorted by length, as suits padding. The last row is "
+        "whole step on a batch sorted by length, as suits padding. Its error is that of the loss "
+        "and the embedding's gradient without dropout, against eager torch's. The last row is "
         "`linear_cross_entropy` alone.",
     ),
     "translation": (
@@ -82,6 +84,13 @@ _SECTIONS = {
         "these widths a recurrent step is mostly the fixed cost of its calls, which keeps its "
         "exponent of d below 2.",
     ),
+    "table3": (
+        "The paper's Table 3",
+        "`tiny` with one change at a time, trained on Multi30k and scored on its validation set, "
+        "with beam 4 and each run's own length penalty. The paper changed `base` on WMT14 and "
+        "scored newstest2013, so only directions compare. A BLEU with a sign is the gap to the "
+        "first row, and the spread is that between the best seed and the worst.",
+    ),
 }
 
 
@@ -91,11 +100,13 @@ def _machines(runs: list[Results]) -> str:
     return tables.table(["", *(f"run {number}" for number in range(1, len(runs) + 1))], rows)
 
 
-def write_report(runs: list[Results], folder: Path) -> Path:
+def write_report(runs: list[Results], folder: Path, readme: Path | None = None) -> Path:
     """A suite comes from the last run that has it."""
     (folder / "plots").mkdir(parents=True, exist_ok=True)
     places = {suite: place for place, run in enumerate(runs) for suite in run["suites"]}
     suites = {suite: runs[places[suite]]["suites"][suite] for suite in NAMES if suite in places}
+    if readme:
+        headline.rewrite(readme, suites)
     races = {suite: rows for suite, rows in suites.items() if isinstance(rows, list)}
     figures = {}
     if any("ratio" in row for rows in races.values() for row in rows):

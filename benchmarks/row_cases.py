@@ -9,6 +9,7 @@ from torch import Tensor
 
 import fusedformer as ff
 from fusedformer.benchmarks.race import OURS, Case, Race
+from fusedformer.benchmarks.runtime_peers import export, in_runtimes
 from fusedformer.benchmarks.timing import Session
 from fusedformer.benchmarks.workload import (
     DTYPES,
@@ -86,6 +87,9 @@ def row_race(
     }
     gigabytes = x.nbytes * (sum(tensors_moved) if leaves else tensors_moved[0]) / 1e9
     runners = contenders(ours, peers | (more_peers or {}), leaves, d_out, session)
+    if not (leaves or dropout_p):
+        write = partial(export, lambda x: [eager.func(x, *eager.args[1:])], {"x": x})
+        runners |= in_runtimes(write, {"x": x}, lambda out: (out,), session)
     return Race(runners, gigabytes, "GB/s", copy_ceiling(gigabytes, session), error)
 
 

@@ -1,4 +1,4 @@
-"""A model's forward pass in ONNX Runtime and in OpenVINO, in fp32 on the CPU.
+"""A forward pass in ONNX Runtime and in OpenVINO, in fp32 on the CPU.
 
 Each runs in a process of its own, since its threads would compete with torch's.
 """
@@ -6,9 +6,10 @@ Each runs in a process of its own, since its threads would compete with torch's.
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import cached_property
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer.benchmarks.timing import Work
+from fusedformer.benchmarks.race import Skipped
+from fusedformer.benchmarks.timing import Elsewhere, Session, Work
 
 _loaded: dict[str, Callable[[], Any]] = {}  # in a runtime's process
 
 
 class _FirstOutput(nn.Module):
-    def __init__(self, model: nn.Module, names: list[str]) -> None:
+    def __init__(self, model: Callable[..., Any], names: list[str]) -> None:
         super().__init__()
         self.model, self.names = model, names
 
@@ -63,43 +65,49 @@ def _openvino(path: str, inputs: dict, threads: int) -> Callable[[], Any]:
     return lambda: request.infer(used, share_inputs=True, share_outputs=True)[0]
 
 
-RUNTIMES = {"ONNX Runtime": _onnx_runtime, "OpenVINO": _openvino}
+_RUNTIMES = {"ONNX Runtime": _onnx_runtime, "OpenVINO": _openvino}
 
 
 def _load(runtime: str, *arguments: Any) -> Any:
-    _loaded["model"] = RUNTIMES[runtime](*arguments)
+    _loaded["model"] = _RUNTIMES[runtime](*arguments)
     return _loaded["model"]()
 
 
-def _run(repeats: int) -> None:
-    for _ in range(repeats):
+def _time(calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
         _loaded["model"]()
+    return time.perf_counter() - start
 
 
-class Exported:
-    """Exports for exactly these shapes, which is the runtimes' best case."""
+def in_runtimes(
+    write: Callable[[str], object],
+    inputs: dict[str, Tensor],
+    finish: Callable[[Tensor], object],
+    session: Session,
+    repeats: int = 1,
+) -> dict[str, Callable[[], Work]]:
+    """`write` saves an ONNX model at a path. `finish` makes a result of its output."""
+    folder = tempfile.TemporaryDirectory()
 
-    def __init__(self, model: nn.Module, inputs: dict[str, Tensor]) -> None:
-        self._model, self._inputs, self._folder = model, inputs, tempfile.TemporaryDirectory()
-
-    @cached_property
-    def _path(self) -> str:
-        path, names = str(Path(self._folder.name, "model.onnx")), list(self._inputs)
-        wrapped = _FirstOutput(self._model, names).eval()
-        torch.onnx.export(
-            wrapped, tuple(self._inputs.values()), path, input_names=names, dynamo=False
-        )
-        return path
-
-    def prepare(self, runtime: str, repeats: int) -> Work:
-        """The result crosses between the processes once, so that copying it is not timed."""
+    def prepare(runtime: str) -> Work:
+        if session.quick:
+            raise Skipped("not started under --quick")
+        if any(x.requires_grad or x.dtype.itemsize == 2 for x in inputs.values()):
+            raise Skipped("runs only the fp32 forward pass")
+        path = Path(folder.name, "model.onnx")
+        if not path.exists():
+            write(str(path))
         process = ProcessPoolExecutor(1, get_context("spawn"))
-        arrays = {name: x.numpy() for name, x in self._inputs.items()}
-        first = process.submit(_load, runtime, self._path, arrays, torch.get_num_threads())
-        result = torch.from_numpy(first.result())
+        arrays = {name: x.contiguous().numpy() for name, x in inputs.items()}
+        first = process.submit(_load, runtime, str(path), arrays, torch.get_num_threads())
+        result = finish(torch.from_numpy(first.result()))
+        return Elsewhere(result, lambda calls: process.submit(_time, calls * repeats).result())
 
-        def work() -> Tensor:
-            process.submit(_run, repeats).result()
-            return result
+    return {} if session.on_gpu else {name: partial(prepare, name) for name in _RUNTIMES}
 
-        return work
+
+def export(model: Callable[..., Any], inputs: dict[str, Tensor], path: str) -> None:
+    """For exactly these shapes, which is the runtimes' best case. The first output is kept."""
+    wrapped = _FirstOutput(model, list(inputs)).eval()
+    torch.onnx.export(wrapped, (*inputs.values(),), path, input_names=[*inputs], dynamo=False)

@@ -15,6 +15,7 @@ from fusedformer.benchmarks import (
     layer_types,
     machine,
     model_cases,
+    model_variations,
     random_shapes,
     row_cases,
     scaling,
@@ -39,8 +40,11 @@ SWEEPS: dict[str, Callable[[Session], dict[str, Any]]] = {
     "random_shapes": random_shapes.run,
     "scaling": scaling.run,
     "table1": layer_types.run,
+    "table3": model_variations.run,
 }
 NAMES = [*RACES, *SWEEPS]
+# That one trains for hours.
+DEFAULT_NAMES = [name for name in NAMES if name != "table3"]
 Results = dict[str, Any]
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from statistics import geometric_mean
+from statistics import geometric_mean, mean
 from typing import Any
 
 from fusedformer.benchmarks.race import NOISY, OURS
@@ -72,9 +72,9 @@ def race_summary(rows: Rows) -> str:
         "error",
     ]
     text = table(header, lines)
-    if mean := mean_ratio(rows):
+    if average := mean_ratio(rows):
         counted = sum(row["counts"] for row in rows)
-        text += f"\n\nGeometric mean of the first {counted} ratios: **{mean:.2f}x**."
+        text += f"\n\nGeometric mean of the first {counted} ratios: **{average:.2f}x**."
     return text
 
 
@@ -178,13 +178,44 @@ def random_summary(results: dict[str, Rows]) -> str:
     return table(header, lines)
 
 
+def variations_summary(results: dict[str, Rows]) -> str:
+    seeds = [run for run in results["runs"] if "seed" in run["changes"]]
+    base, scores = seeds[0], [run["bleu"] for run in seeds]
+    spread = max(scores) - min(scores)
+
+    def across_seeds(key: str) -> str:
+        values = [run[key] for run in seeds]
+        return f"{mean(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+    lines = [
+        [
+            f"tiny, {len(seeds)} seeds", f"{base['parameters'] / 1e6:.2f}",
+            across_seeds("perplexity"), across_seeds("bleu"),
+            base["paper_row"], base["paper_perplexity"], base["paper_bleu"], "",
+        ]
+    ]  # fmt: skip
+    for run in results["runs"][len(seeds) :]:
+        ours, theirs = run["bleu"] - mean(scores), run["paper_bleu"] - base["paper_bleu"]
+        verdict = "within the spread" if abs(ours) <= spread else ("no", "yes")[ours * theirs > 0]
+        lines.append(
+            [
+                ", ".join(f"{name} {value}" for name, value in run["changes"].items()),
+                f"{run['parameters'] / 1e6:.2f}", f"{run['perplexity']:.2f}", f"{ours:+.2f}",
+                run["paper_row"], run["paper_perplexity"], f"{theirs:+.1f}", verdict,
+            ]
+        )  # fmt: skip
+    header = ["change", "million parameters", "perplexity", "BLEU"]
+    header += ["the paper's row", "its perplexity", "its BLEU", "same direction"]
+    return f"{table(header, lines)}\n\nEach run saw {base['target_tokens']:,} target tokens."
+
+
 def summary(suite: str, results: Any) -> str:
     if isinstance(results, list):
         return race_summary(results)
     if "status" in results:
         return table(["not measured"], [[results["status"]]])
     sweeps = {"random_shapes": random_summary, "scaling": scaling_summary, "table1": layers_summary}
-    return sweeps[suite](results)
+    return (sweeps | {"table3": variations_summary})[suite](results)
 
 
 def comparison(before: dict[str, Any], after: dict[str, Any]) -> str:

@@ -24,6 +24,8 @@ class Session(NamedTuple):
     quick: bool
     text: Path | None = None  # sentences for the pretrained models, one a line
     run: Path | None = None  # a trained model that translates them
+    out: Path = Path("results")  # for the runs of Table 3
+    steps: int = 0  # of each of them; 0 is the default
 
     @property
     def on_gpu(self) -> bool:
@@ -32,6 +34,17 @@ class Session(NamedTuple):
     def wait(self) -> None:
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
+
+
+class Elsewhere(NamedTuple):
+    """Work that another process does and times, so that talking to it is not counted."""
+
+    result: object
+    time: Callable[[int], float]  # the seconds that so many calls take
+
+    def __call__(self) -> object:
+        self.time(1)
+        return self.result
 
 
 def interleaved(
@@ -43,6 +56,8 @@ def interleaved(
     """
 
     def sample(work: Work, calls: int) -> float:
+        if isinstance(work, Elsewhere):
+            return work.time(calls) / calls
         session.wait()
         start = time.perf_counter()
         for _ in range(calls):

@@ -1,6 +1,7 @@
 """The benchmark suite's plumbing. Nothing here asserts a speed."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,15 +11,18 @@ import numpy as np
 import pytest
 import torch
 from backends import GPU
-from runs import run_cli
+from runs import SMALL, run_cli, without_plots, write_text
 
-from fusedformer.benchmarks import layer_types, suites, tables, tune
-from fusedformer.benchmarks.attention_cases import MASKS
+from fusedformer.benchmarks import layer_types, model_cases, model_variations, suites, tables, tune
+from fusedformer.benchmarks.attention_shape import MASKS
 from fusedformer.benchmarks.fitting import fit_exponents
-from fusedformer.benchmarks.race import OURS, Case, Race, run_case
+from fusedformer.benchmarks.race import OURS, WRONG, Case, Race, run_case
 from fusedformer.benchmarks.timing import Session
 from fusedformer.kernels.backends.triton import tuning
 from fusedformer.testing import check
+from fusedformer.transformer.config import PRESETS
+from fusedformer.transformer.data import multi30k
+from fusedformer.transformer.model import layers
 
 ROOT = Path(__file__).parents[1]
 SESSION = Session(torch.device("cpu"), quick=True)
@@ -42,6 +46,8 @@ def bench(capsys, folder, *arguments):
         ),
         ["attention", "--shape=1,2,300,30,8", "--mask=causal", "--forward"],
         ["attention", "--shape=1,2,300,30,8", "--dropout=0.2"],
+        ["attention", "--shape=4,8", "--lengths=300,1,40", "--kv-heads=2", "--mask=causal"],
+        ["attention", "--shape=2,8", "--lengths=300,7", "--dropout=0.2"],
         ["softmax", "--shape=70,9", "--dropout=0.1"],
         ["layer_norm", "--shape=70,9", "--dropout=0.1"],
         ["layer_norm", "--shape=70,9", "--forward"],
@@ -70,6 +76,39 @@ def test_a_causal_query_over_a_cache_sees_every_key(capsys, tmp_path):
     seconds = {name: found.get("seconds") for name, found in row["contenders"].items()}
     assert row["rate"] * seconds[OURS] == pytest.approx(4 * 2 * 300 * 8 / 1e9)
     assert row["ratio"] == seconds[row["peer"]] / seconds[OURS]
+
+
+def test_a_window_has_the_size_that_was_asked_for(capsys, tmp_path):
+    options = ("--shape=1,1,1,300,8", "--mask=window", "--window=50", "--forward")
+    with mock.patch("fusedformer.benchmarks.report.write_report"):
+        row, _ = bench(capsys, tmp_path, "attention", *options)
+    assert row["rate"] * row["contenders"][OURS]["seconds"] == pytest.approx(4 * 50 * 8 / 1e9)
+
+
+def test_the_training_rows_notice_a_wrong_model():
+    race = model_cases._training("tiny", 64, SESSION)
+    for name in (OURS, "nn.Transformer, on oneDNN"):
+        assert race.error(name, race.contenders[name]()()) < 1e-3
+    with mock.patch.object(layers.FeedForward, "forward", lambda _, x: x):
+        assert race.error(OURS, race.contenders[OURS]()()) > WRONG
+
+
+def test_table_3_trains_each_variation_on_equal_tokens(capsys, tmp_path, monkeypatch):
+    for name, count in (("train", 100), ("val", 3)):
+        for path, language in zip(write_text(tmp_path, count, name), ("en", "de"), strict=True):
+            path.rename(tmp_path / f"{name}.{language}")
+    monkeypatch.setattr(multi30k, "default_folder", lambda: tmp_path)
+    monkeypatch.setattr(multi30k, "download", lambda _: None)
+    monkeypatch.setitem(PRESETS, "tiny", PRESETS["tiny"] | SMALL)
+    variations = [model_variations.VARIATIONS[index] for index in (0, 1, 6)]
+    monkeypatch.setattr(model_variations, "VARIATIONS", variations)
+    with without_plots():
+        assert run_cli(capsys, "bench", "table3", "--steps=2", "--out", tmp_path)[0] == 0
+    first, second, deeper = suites.load(tmp_path / "results.json")["suites"]["table3"]["runs"]
+    assert first["perplexity"] != second["perplexity"]
+    assert first["target_tokens"] == deeper["target_tokens"]
+    assert first["parameters"] < deeper["parameters"]
+    assert "(C) 2 layers" in (tmp_path / "benchmarks.md").read_text()
 
 
 def test_no_option_is_ignored_and_no_result_is_overwritten(capsys, tmp_path):
@@ -134,7 +173,11 @@ def test_only_recurrence_needs_more_steps_for_a_longer_sequence():
 
 def test_the_docs_page_is_what_the_committed_results_give(capsys, tmp_path):
     results = sorted(ROOT.glob("benchmarks/results/*.json"))
-    assert run_cli(capsys, "bench", "--report", *results, "--out", tmp_path)[0] == 0
+    readme = shutil.copy(ROOT / "README.md", tmp_path)
+    assert not run_cli(
+        capsys, "bench", "--report", *results, "--out", tmp_path, "--readme", readme
+    )[0]
+    assert Path(readme).read_text() == (ROOT / "README.md").read_text()
     assert (tmp_path / "benchmarks.md").read_text() == (ROOT / "docs" / "benchmarks.md").read_text()
     assert {path.name for path in tmp_path.glob("plots/*")} == {
         "ratios.png",
