@@ -98,7 +98,7 @@ QUICK_SWEEP = {
         *("bert", "splinter", "modernbert", "gpt2", "mistral", "gemma2", "gemma4_text"),
         *("gpt_oss", "t5", "whisper", "moonshine", "vit", "clip"),
     ],
-    "equal: own attention": ["mpnet", "deberta-v2"],
+    "equal: own attention": ["mpnet", "deberta-v2", "pp_formulanet_vision"],
     "refused": ["inkling2_text", "llama4_text"],
 }
 

@@ -16,6 +16,7 @@ from fusedformer.integrations.huggingface_masks import (
     is_unpadded_causal,
     make_mask,
 )
+from fusedformer.integrations.probing import names_read
 from fusedformer.kernels.backends.masking import CAUSAL_FROM_START, EVERYTHING, Band
 from fusedformer.kernels.functional.attention import Names, attend, varlen_attention
 
@@ -56,17 +57,37 @@ def _register_once() -> None:
     model_class.get_correct_attn_implementation = _eager_where_unused(
         model_class.get_correct_attn_implementation
     )
+    model_class.post_init = _warning_where_unused(model_class.post_init)
+
+
+def _warn_of_no_kernel(model: Any, consequence: str) -> None:
+    warnings.warn(
+        f"{type(model).__name__} does not rely on AttentionInterface, so "
+        f'attn_implementation="{NAME}" runs no attention kernel in it; {consequence}',
+        stacklevel=3,
+    )
+
+
+def _warning_where_unused(finish: Callable[..., None]) -> Callable[..., None]:
+    """For a model that only shares its file with one that calls us. Its modules now exist."""
+
+    @wraps(finish)
+    def checked(model: Any) -> None:
+        finish(model)
+        if model.config._attn_implementation == NAME:
+            kinds = {type(module) for module in model.modules()}
+            attends = any("Attention" in kind.__name__ for kind in kinds)
+            if attends and not any("ALL_ATTENTION_FUNCTIONS" in names_read(x) for x in kinds):
+                _warn_of_no_kernel(model, "it keeps its own")
+
+    return checked
 
 
 def _eager_where_unused(choose: Callable[..., str]) -> Callable[..., str]:
     @wraps(choose)
     def checked(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
         if requested_attention == NAME and not _may_call_us(model):
-            warnings.warn(
-                f"{type(model).__name__} does not rely on AttentionInterface, so "
-                f'attn_implementation="{NAME}" runs no attention kernel in it; it gets "eager"',
-                stacklevel=2,
-            )
+            _warn_of_no_kernel(model, 'it gets "eager"')
             requested_attention = "eager"
         return choose(model, requested_attention, *args, **kwargs)
 
