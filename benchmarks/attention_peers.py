@@ -110,7 +110,8 @@ def _flash_attn(problem: Problem) -> Forward:
 def runtime_peers(problem: Problem, session: Session) -> dict[str, Callable[[], Work]]:
     """ONNX's Attention takes (batch, length, heads * size), which is how the inputs are stored."""
     q, k = problem[:2]
-    inputs = {name: x.transpose(1, 2).flatten(2) for name, x in zip("qkv", problem, strict=False)}
+    named = zip("qkv", problem[:3], strict=True)
+    inputs = {name: x.transpose(1, 2).flatten(2) for name, x in named}
     if problem.mask is not None:
         inputs["mask"] = problem.mask.expand(-1, -1, q.shape[2], -1)
 

@@ -38,7 +38,7 @@ def _peers(shape: Shape, lengths: list[int], inputs: list[Tensor]) -> dict[str, 
     device, causal = inputs[0].device, shape.mask == "causal"
     sizes = torch.tensor(lengths, device=device)
     real = torch.arange(max(lengths), device=device) < sizes[:, None]
-    attend = partial(
+    attend: Callable[..., Tensor] = partial(
         F.scaled_dot_product_attention,
         dropout_p=shape.dropout_p,
         is_causal=causal,
@@ -76,7 +76,7 @@ def _race(shape: Shape, lengths: list[int], session: Session) -> Race:
     ]
     offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=session.device)
     causal, checked = shape.mask == "causal", min(lengths[0], _CHECKED_QUERIES)
-    ours: Forward = partial(  # type: ignore[assignment]
+    ours: Forward = partial(
         ff.varlen_attention, *inputs, offsets, offsets, max(lengths), max(lengths),
         causal=causal, dropout_p=shape.dropout_p,
     )  # fmt: skip

@@ -6,6 +6,7 @@ import resource
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -36,7 +37,8 @@ class Session(NamedTuple):
             torch.cuda.synchronize(self.device)
 
 
-class Elsewhere(NamedTuple):
+@dataclass
+class Elsewhere:
     """Work that another process does and times, so that talking to it is not counted."""
 
     result: object

@@ -28,6 +28,7 @@ from runs import (
 )
 
 from fusedformer.transformer import Transformer, Translator
+from fusedformer.transformer.config import PRESETS
 from fusedformer.transformer.data.batches import shuffled
 from fusedformer.transformer.data.corpus import Corpus
 from fusedformer.transformer.decoding.decoder import Hypothesis
@@ -361,7 +362,10 @@ def test_fine_tuning_starts_from_the_run_and_leaves_it_alone(text, tmp_path, cap
     assert_identical(tmp_path / "parts", tmp_path / "whole")
     config = RunFolder(tmp_path / "whole").read_config()
     assert (config.model.dropout, config.recipe.batch_tokens) == (0.3, SMALL["batch_tokens"])
-    assert (config.recipe.warmup_steps, config.recipe.learning_rate) == (2, 0.004)
+    assert (config.recipe.warmup_steps, config.recipe.learning_rate) == (
+        2,
+        PRESETS["tiny"]["learning_rate"],
+    )
     assert (
         "heads is 4, but was 2" in run_cli(capsys, *start, "--out", tmp_path / "x", "--heads=4")[2]
     )

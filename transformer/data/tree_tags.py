@@ -36,7 +36,10 @@ def target_text(tree: Tree) -> str:
     starting: dict[int, dict[int, str]] = defaultdict(lambda: defaultdict(str))
     for label, start, end in tree.brackets:
         starting[start][end] += f"({label}"
-    tags, ends, unsaid = [], [], []
+    tags = []
+    # Of each open bracket: its end, and its labels until a tag has named them.
+    ends: list[int] = []
+    unsaid: list[str] = []
     for index, part_of_speech in enumerate(tree.parts_of_speech):
         own = starting[index].pop(index + 1, "")
         ends += starting[index].keys()
@@ -54,7 +57,8 @@ def target_text(tree: Tree) -> str:
 
 def tree_from_tags(words: list[str], tags: Sequence[str]) -> Tree:
     """Any tags, of any number, give a well-formed tree over the words."""
-    parts_of_speech, brackets = [], []
+    parts_of_speech = []
+    brackets: list[Bracket] = []
     # Open brackets as (label, start), in groups that will close together.
     groups: list[list[tuple[str, int]]] = []
 

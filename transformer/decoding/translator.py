@@ -149,7 +149,7 @@ class Translator:
         return plot_heads(weights.float().cpu().numpy(), *map(self.tokenizer.pieces, axes[kind]))
 
     def _settings(self, options: dict[str, Any]) -> Search:
-        return Search(**{"alpha": self.alpha} | options)
+        return Search(**options) if "alpha" in options else Search(**options, alpha=self.alpha)
 
     def _cut(self, tokens: list[int]) -> list[list[int]]:
         count = -(-len(tokens) // (self.model.config.max_length - 1))

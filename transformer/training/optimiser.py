@@ -1,6 +1,7 @@
 """Adam as in the paper's section 5.3, and Muon (Jordan et al. 2024) for the layers' matrices."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ _POLYNOMIAL, _ROUNDS = (3.4445, -4.775, 2.0315), 5
 _UPDATE_SIZE = 0.2
 
 
-def make_adam(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+def make_adam(parameters: Sequence[Tensor]) -> torch.optim.Optimizer:
     return torch.optim.Adam(parameters, betas=(0.9, 0.98), eps=1e-9, fused=True)
 
 
@@ -45,7 +46,7 @@ class Optimiser:
         self._model, self._recipe = model, recipe
         self._states: dict[str, Weights] = {}
         self._by_shape: dict[torch.Size, list[tuple[nn.Parameter, Tensor]]] = defaultdict(list)
-        others = {}
+        others: dict[Tensor, Weights] = {}
         for name, x in model.named_parameters():
             kinds = optimiser_state(recipe, name, x)
             own = {kind: state[f"{kind}/{name}"].to(x.device, copy=True) for kind in kinds if state}
