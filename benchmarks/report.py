@@ -11,9 +11,9 @@ _METHOD = """\
 ## Method
 
 - Contenders take turns. ONNX Runtime, OpenVINO and CTranslate2 each have a process of their own.
-  A time is a median, with half the interquartile range after
-  it. A ratio is the fastest peer's time divided by fusedformer's, so above 1 is a win. A noisy
-  row is timed for as long again, and marked. A peer three times slower than the best is timed once.
+- A time is a median, with half the interquartile range after it. A ratio is the fastest peer's time
+  divided by fusedformer's, so above 1 is a win. A noisy row is timed for as long again, and marked.
+  A peer three times slower than the best is timed once.
 - torch multiplies through MKL, which is slower on AMD's processors than oneDNN. Part of any lead
   over eager torch there is therefore MKL's weakness; the `linear` rows show how much.
 - Everything that a caller waits for is counted, mask preparation included. The allocator keeps its
@@ -32,7 +32,8 @@ _SECTIONS = {
     "attention": (
         "Attention",
         "Shapes are batch, heads, queries x keys, head size. Inputs are stored with heads inside "
-        "positions, and passed as to `scaled_dot_product_attention`.",
+        "positions, and passed as to `scaled_dot_product_attention`. The packed row is "
+        "`varlen_attention`, on 32 sequences.",
     ),
     "softmax": ("Masked softmax", "Scale, a padding mask and softmax."),
     "layer_norm": ("Layer norm", "Rows x width, with a weight and a bias."),
