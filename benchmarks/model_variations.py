@@ -35,7 +35,7 @@ VARIATIONS = [
     Variation({"d_ff": 128}, "(C) d_ff 1024, not 2048", 5.12, 25.4),
     Variation({"d_ff": 512}, "(C) d_ff 4096", 4.75, 26.2),
     Variation({"dropout": 0.0}, "(D) dropout 0, not 0.1", 5.77, 24.6),
-    Variation({"dropout": 0.4}, "(D) dropout 0.2", 4.95, 25.5),
+    Variation({"dropout": 0.3}, "(D) dropout 0.2", 4.95, 25.5),
     Variation({"label_smoothing": 0.0}, "(D) smoothing 0, not 0.1", 4.67, 25.3),
     Variation({"label_smoothing": 0.2}, "(D) smoothing 0.2", 5.47, 25.7),
     Variation({"positions": "learned"}, "(E) learned positions", 4.92, 25.7),

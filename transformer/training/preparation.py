@@ -77,9 +77,11 @@ def _start(files: WeightFiles) -> tuple[Progress, Weights]:
             f"{run.checkpoint} is missing, and starting again would overwrite the trained model; "
             f"restore it, or train on in a new folder with --init {run.path}"
         )
-    if files.config.init:
-        files.model.load_state_dict(load_model(files.config.init).model.state_dict())
-    return Progress(), {}
+    if not files.config.init:
+        return Progress(), {}
+    parent = load_model(files.config.init)
+    files.model.load_state_dict(parent.model.state_dict())
+    return Progress(alpha=parent.alpha), {}
 
 
 def _log_until(run: RunFolder, progress: Progress, checkpoint_every: int) -> list[Record]:
