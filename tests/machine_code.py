@@ -1,31 +1,20 @@
 """Reads counts from a cubin. They are static: both sides of a branch are in them."""
 
 import re
-import subprocess
-import tempfile
 
-import triton
-from wgmma_descriptors import miscompiled
+from fusedformer.kernels.backends.triton.wgmma_descriptors import inspect_cubin, miscompiled
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([^;]*);")
 NOTABLE = ("HGMMA", "HMMA", "UTCHMMA", "LDGSTS", "LDG.E.U16")
 
 
-def _cuobjdump(option, cubin):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
-        return subprocess.check_output(command, text=True)
-
-
 def resources(cubin):
-    usage = dict(re.findall(r"(\w+):(\d+)", _cuobjdump("-res-usage", cubin)))
+    usage = dict(re.findall(r"(\w+):(\d+)", inspect_cubin("-res-usage", cubin)))
     return {"registers": int(usage["REG"]), "spilled": int(usage["STACK"])}
 
 
 def disassemble(cubin):
-    return _cuobjdump("-sass", cubin)
+    return inspect_cubin("-sass", cubin)
 
 
 def count_products(instruction):

@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-import wgmma_descriptors
 from backends import GPU
 from cuda_counts import KERNELS, LIBRARY, disassemble, dump, our_kernel, resources
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -15,13 +14,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import fusedformer as ff
 from csrc import build
 from fusedformer.kernels.backends import BACKENDS
+from fusedformer.kernels.backends.triton import wgmma_descriptors
 
 pytestmark = pytest.mark.skipif(not LIBRARY.exists(), reason="built without nvcc")
 
 
 def test_it_holds_code_for_ampere_and_hopper_and_ptx_for_later_chips():
-    assert set(re.findall(r"sm_\w+", dump("-lelf"))) >= {"sm_80", "sm_90", "sm_90a"}
-    assert "sm_80" in dump("-lptx")
+    # Some releases of cuobjdump list sm_90a as sm_90.
+    assert set(re.findall(r"sm_\d+", dump("-lelf"))) >= {"sm_80", "sm_90"}
+    assert set(re.findall(r"\.target (\w+)", dump("-ptx"))) == {"sm_80", "sm_90a"}
 
 
 def test_it_loads_without_a_cuda_runtime():

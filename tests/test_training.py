@@ -374,6 +374,13 @@ def test_fine_tuning_starts_from_the_run_and_leaves_it_alone(text, tmp_path, cap
     assert contents_of(parent) == before
 
 
+def test_fine_tuning_keeps_the_length_penalty(text, tmp_path):
+    with validations(2):
+        train(text, tmp_path / "parent", valid=text, max_steps=1, **SMALL)
+    train(text, tmp_path / "child", init=tmp_path / "parent", max_steps=1)
+    assert Translator.load(tmp_path / "child").alpha == 2
+
+
 def test_several_corpora_train_as_their_concatenation(text, tmp_path, capsys):
     sides = [path.read_text().splitlines() for path in text]
     options = []

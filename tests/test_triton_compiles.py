@@ -84,6 +84,24 @@ def test_other_chips_get_a_configuration_that_fits(chip):
     assert compile_for(chip, list(CASES) if EVERY_CASE else STRAINING[chip])
 
 
+def test_a_miscompiled_kernel_is_never_launched():
+    script = """
+import ahead_of_time
+from fusedformer.kernels.backends.triton import launch
+verdicts = iter([["a wrong descriptor"]])
+launch._PTXAS_CAN_MISCOMPILE, launch.miscompiled = True, lambda sass: next(verdicts, [])
+ahead_of_time.attention = lambda size: ahead_of_time.ff.attention(
+    *ahead_of_time.leaf(3, 8, 16, 1024, size).detach()
+)
+ahead_of_time.main("sm_90", ["dense 64"])
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], env=environment, cwd=Path(__file__).parent, text=True
+    )
+    assert [json.loads(line)["stages"] for line in printed.splitlines()] == [2]
+
+
 def test_a_tiling_that_is_too_large_shrinks_until_it_fits(tmp_path, monkeypatch):
     (tmp_path / "table.json").write_text(
         json.dumps({"sm_89": {"forward 16-bit 128 plain": [128, 128, 128, 8, 3]}})

@@ -1,7 +1,8 @@
 """The check of wgmma descriptors, on the shapes of code that ptxas emits."""
 
 import pytest
-from wgmma_descriptors import miscompiled
+
+from fusedformer.kernels.backends.triton.wgmma_descriptors import miscompiled
 
 # The next descriptor is the last one plus 0x40, summed with a register that should hold zero.
 SASS = """

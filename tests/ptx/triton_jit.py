@@ -76,6 +76,7 @@ def activate(chip):
             # A driver takes PTX as well as a cubin, so ptxas need not run. Cached apart.
             (CUDABackend, "make_cubin", lambda backend, ptx, *_: ptx.encode()),
             (CUDABackend, "hash", lambda backend: hash_of(backend) + "-ptx"),
+            (launch, "_PTXAS_CAN_MISCOMPILE", False),
             (launch, "_INTERPRETED", launch.Chip(chip, facts.multiprocessors)),
             (launch, "device_index", lambda like: facts.capability),
             (BACKENDS["triton"], "declines", lambda call: None),

@@ -53,6 +53,12 @@ class RowTerms(NamedTuple):
 
 
 @triton.jit
+def _choose_pointers(condition: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """As integers, because Triton 3.6 cannot compile a choice among tensors' pointers for AMD."""
+    return tl.where(condition, first.to(tl.int64), second.to(tl.int64)).to(second.dtype)
+
+
+@triton.jit
 def load_row_terms(
     gradients: Gradients, first_id: tl.tensor, query: tl.tensor, valid: tl.tensor, plane: tl.tensor
 ) -> RowTerms:
@@ -66,9 +72,9 @@ def load_row_terms(
     term = tl.arange(0, 4 * COPIES) % 4
     starts = gradients.stats + tl.where(term == 1, plane, 0)
     if not gradients.ONE_TILE:
-        starts = tl.where(term == 2, gradients.delta, starts)
+        starts = _choose_pointers(term == 2, gradients.delta, starts)
     if gradients.d_lse is not None:
-        starts = tl.where(term == 3, gradients.d_lse, starts)
+        starts = _choose_pointers(term == 3, gradients.d_lse, starts)
     terms = load((starts + first_id)[:, None] + query[None, :], valid[None, :])
     for _ in tl.static_range(COPIES // 2):
         terms = tl.reshape(terms, (2, terms.shape[0] // 2, ROWS))

@@ -19,11 +19,23 @@ from torch import Tensor
 from triton.runtime import driver
 
 from fusedformer.kernels.backends.triton import interpreting
+from fusedformer.kernels.backends.triton.wgmma_descriptors import inspect_cubin, miscompiled
 
 _MOST_PLANS = 4096
+_PTXAS_CAN_MISCOMPILE = triton.__version__.startswith(("3.6.", "3.7."))
 
 # A compile-time argument. Triton finds its kernel sooner if equal ones are the same object.
 constant = lru_cache(maxsize=None, typed=True)(tl.constexpr)
+
+
+class Miscompiled(RuntimeError):
+    """ptxas has made wrong machine code of right PTX."""
+
+
+@cache
+def _is_miscompiled(compiled: Any) -> bool:
+    uses_wgmma = "wgmma.mma_async" in compiled.asm.get("ptx", "")
+    return uses_wgmma and bool(miscompiled(inspect_cubin("-sass", compiled.asm["cubin"])))
 
 
 class Chip(NamedTuple):
@@ -139,7 +151,7 @@ class Plan:
         stages: int = 1,
         **named: Any,
     ) -> None:
-        """Compiles the kernel. Raises Triton's `OutOfResources` if it does not fit the chip."""
+        """Compiles the kernel. Raises `Miscompiled`, or `OutOfResources` if it does not fit."""
         arguments = tuple(named.pop(name) for name in kernel.arg_names)
         assert not named, f"{kernel} takes no {', '.join(named)}"
         bind = _binder(arguments)
@@ -151,7 +163,10 @@ class Plan:
         if interpreting():
             self.steps.append(lambda tensors, _: kernel[grid](*bind(tensors), **options))
         else:
-            start = kernel.warmup(*arguments, grid=grid, **options)[grid]
+            compiled = kernel.warmup(*arguments, grid=grid, **options)
+            start = compiled[grid]
+            if _PTXAS_CAN_MISCOMPILE and _is_miscompiled(compiled):
+                raise Miscompiled(f"Triton {triton.__version__} miscompiles {kernel}; upgrade it")
             self.steps.append(lambda tensors, stream: start(*bind(tensors), stream=stream))
 
 

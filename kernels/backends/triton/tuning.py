@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 
 from fusedformer.kernels.backends.calls import AttentionCall
 from fusedformer.kernels.backends.triton import interpreting, philox
-from fusedformer.kernels.backends.triton.launch import Plan, next_power_of_two
+from fusedformer.kernels.backends.triton.launch import Miscompiled, Plan, next_power_of_two
 
 SHIPPED_TABLE = Path(__file__).with_name("tilings.json")
 TABLE_VARIABLE = "FUSEDFORMER_TILINGS"
@@ -105,7 +105,7 @@ def plan_fitting(
 ) -> None:
     """Calls `with_tiling` with ever smaller tilings until one fits the GPU's shared memory.
 
-    Only the compiler knows what a kernel needs.
+    Only the compiler knows what a kernel needs. A miscompiled one is passed over too.
     """
     key = _table_key(kernel, call)
     on_tensor_cores = call.q.dtype.itemsize == 2 or precision != "ieee"
@@ -117,7 +117,7 @@ def plan_fitting(
     for candidate in _ever_smaller(_fitted.get(situation, tiling)):
         try:
             with_tiling(candidate)
-        except OutOfResources as error:
+        except (OutOfResources, Miscompiled) as error:
             refusal = error
             del plan.steps[steps_before:]
         else:
