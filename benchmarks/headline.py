@@ -11,15 +11,14 @@ from fusedformer.transformer.files import write_bytes
 
 _PLACE = re.compile(r"(<!-- speed -->\n).*?(<!-- /speed -->)", re.DOTALL)
 _TITLES = {
-    "drop_in": "`patch` on whole models",
+    "drop_in": "Whole models, patched",
     "attention": "Attention",
     "softmax": "Masked softmax",
     "layer_norm": "Layer norm",
-    "blocks": "RMS norm, rotary, SwiGLU, `linear`, paged caches",
+    "blocks": "RMS norm, rotary, SwiGLU, linear, paged caches",
     "model": "Training the Transformer",
     "translation": "Translating",
 }
-_LARGE_PRODUCT = "linear, rows: 1024"
 
 
 def _line(title: str, ratios: list[tuple[float, str]], losses: str = "") -> list[object]:
@@ -35,17 +34,19 @@ def _random_line(name: str, rows: Rows) -> list[object]:
         lost = [x for x, shape in ratios if x < 1 and shape.endswith("forward") == forward]
         losses += [f"{len(lost)} {passes}, down to {min(lost):.2f}x"] if lost else []
     best = [(ratio, "up to") for ratio, _ in ratios]
-    return _line(f"`{name}` on random, mostly small shapes", best, "; ".join(losses))
+    return _line(f"Random, mostly small shapes: {name}", best, "; ".join(losses))
 
 
 def _about_mkl(rows: Rows) -> str:
-    (found,) = (row["contenders"] for row in rows if row["case"] == _LARGE_PRODUCT)
-    times = [found[name]["seconds"] for name in ("torch eager", "oneDNN, packed", "fusedformer")]
+    times = {row["case"]: row["contenders"] for row in rows}
+    few, many = (
+        times[case]["torch eager"]["seconds"] / times[case]["oneDNN, packed"]["seconds"]
+        for case in ("linear, rows: 16", "linear, rows: 1024")
+    )
     return (
-        f"torch multiplies through MKL. On this processor a large product takes it "
-        f"{times[0] / times[1]:.2f} times as long as oneDNN and {times[0] / times[2]:.2f} times as "
-        "long as fusedformer, so up to that factor of a lead over eager torch may not carry over "
-        "to Intel."
+        "Part of a lead over eager torch comes from MKL, through which it multiplies. Here a "
+        f"product takes\nMKL {few:.2f} times as long as oneDNN on 16 rows, and {many:.2f} times "
+        "on 1,024."
     )
 
 
@@ -56,7 +57,7 @@ def headline(suites: dict[str, Any]) -> str:
     ]
     lines += [_random_line(*item) for item in suites["random_shapes"].items()]
     header = ["Work", "Rows", "Geometric mean", "Best", "Losses"]
-    return f"{table(header, lines)}\n\n{_about_mkl(suites['blocks'])}\n".replace("\\`", "`")
+    return f"{table(header, lines)}\n\n{_about_mkl(suites['blocks'])}\n"
 
 
 def rewrite(page: Path, suites: dict[str, Any]) -> None:

@@ -90,8 +90,8 @@ def _run(race: Race, session: Session) -> dict[str, Any]:
     if not ours:
         return {"status": next(iter(found.values()))["status"], "contenders": found}
 
-    # One round warms the allocator again, and spares the long run the peers that are far behind.
-    samples = interleaved(works, session, 0, 1)
+    # One round warms the allocator again, and the next spares the long run the peers far behind.
+    samples = {name: x[1:] for name, x in interleaved(works, session, 0, 2).items()}
     best = min((samples[name][0] for name in peers), default=0)
     close = {
         name: works[name]

@@ -14,8 +14,9 @@ _METHOD = """\
 - A time is a median, with half the interquartile range after it. A ratio is the fastest peer's time
   divided by fusedformer's, so above 1 is a win. A noisy row is timed for as long again, and marked.
   A peer three times slower than the best is timed once.
-- torch multiplies through MKL, which is slower on AMD's processors than oneDNN. Part of any lead
-  over eager torch there is therefore MKL's weakness; the `linear` rows show how much.
+- torch multiplies through MKL, which on AMD's processors can be much slower than oneDNN: on Zen 5,
+  under half as fast even on large products. That part of a lead over eager torch is MKL's weakness,
+  and should not be expected on Intel. The `linear` rows show it for the machine above.
 - Everything that a caller waits for is counted, mask preparation included. The allocator keeps its
   pages, for every contender. Rows run forward and backward unless their shape says forward.
 - The rate counts useful work only: hidden scores are left out. The percentage is of the machine's
