@@ -49,4 +49,5 @@ def test_a_wheel_from_the_sdist(tmp_path):
         sdist,
     )
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "fusedformer"}
+    assert "Tag: py3-none-linux" in next(site.glob("*.dist-info/WHEEL")).read_text()
     run("-c", SCRIPT, site)
