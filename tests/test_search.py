@@ -52,6 +52,11 @@ def uncached_scores(model, source, targets, alpha):
     return -labels.pad(losses).sum(1) / ((5 + labels.offsets.diff()) / 6) ** alpha
 
 
+def poisoned(*arguments, make=torch.Tensor.new_empty, **options):
+    x = make(*arguments, **options)
+    return x.fill_(torch.nan) if x.is_floating_point() else x
+
+
 def assert_same(found, expected):
     assert [[x.tokens for x in row] for row in found] == [
         [x.tokens for x in row] for row in expected
@@ -89,7 +94,9 @@ def test_a_replay_equals_the_plain_search_and_the_uncached_model(
 def test_a_wide_beam_equals_exhaustive_search(backend_name, seed, alpha):
     torch.manual_seed(seed)
     model, sources = small_model(vocab_size=6, layers=1).eval(), sentences(3, 2, vocab_size=6)
-    with ff.use_backend(backend_name):
+    # Most of these beams have no word to take, and must not read what was never written.
+    unwritten = mock.patch.object(torch.Tensor, "new_empty", poisoned)
+    with ff.use_backend(backend_name), unwritten:
         results = Searcher(model)(sources, Search(beam=110, alpha=alpha, extra_length=2, n_best=3))
     for source, found in zip(sources, results, strict=True):
         every = [

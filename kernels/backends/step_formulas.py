@@ -36,7 +36,8 @@ def advance_beams(call: AdvanceBeamsCall) -> None:
     words = (words + call.log_p[..., None]).masked_fill((full | idle)[..., None], -torch.inf)
     endings = (log_p[..., call.end] + call.log_p).masked_fill((length == 0) | idle, -torch.inf)
     scores, places = words.flatten(1).topk(beam)
-    parents = places // choices.shape[-1]
+    # A beam with no word to take follows the first, the only one whose first page is written.
+    parents = (places // choices.shape[-1]).masked_fill(scores == -torch.inf, 0)
     tokens = choices.expand(-1, beam, -1).flatten(1).gather(1, places) + (call.end + 1)
 
     # An ending counts if it is among the `beam` best of all candidates.
