@@ -5,7 +5,7 @@ NATIVE := $(shell find csrc -type f -not -name '*.pyc')
 
 .PHONY: demo test lint docs gpu wheels ptx aarch64 sweep
 
-demo: $(VENV)/.installed
+demo: $(VENV)/.package
 	$(BIN)/fusedformer demo
 
 test: $(VENV)/.installed
@@ -43,8 +43,14 @@ gpu:
 wheels:
 	$(PYTHON) -m pip download --no-deps --only-binary :all: --dest wheels $(ARGS) -r scripts/gpu-requirements.txt
 
-# The tests are developed against this release of torch.
+$(VENV)/.package: pyproject.toml setup.py $(NATIVE)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# The tests are developed against this release of torch. They need the Python of .python-version,
+# since ONNX Runtime has no build for a later one.
 $(VENV)/.installed: pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev]'
-	touch $@
+	$(BIN)/python -m pip install --quiet torch==2.16.0 --editable '.[dev]'
+	touch $@ $(VENV)/.package

@@ -8,12 +8,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-Key = TypeVar("Key", bound=Hashable)
 Work = Callable[[], object]
 
 # A short call is repeated until a sample lasts this long.
@@ -49,7 +48,7 @@ class Elsewhere:
         return self.result
 
 
-def interleaved(
+def interleaved[Key: Hashable](
     works: Mapping[Key, Work], session: Session, seconds: float, fewest_rounds: int
 ) -> dict[Key, np.ndarray]:
     """Seconds per call, one sample a round. Taking turns makes all share the machine's moods.

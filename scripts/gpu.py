@@ -57,6 +57,7 @@ def testing() -> list[Step]:
 def stages() -> list[list[Step]]:
     """The steps of a stage run side by side. Whatever takes timings has a stage to itself."""
     install = python("pip", "install", "--no-index", "--no-deps", "--upgrade", f"--target={SITE}")
+    install.append("--ignore-requires-python")  # GPU images lag
     wheels = sorted(map(str, WHEELS.glob("*.whl")))
     bench = python("fusedformer", "bench", "attention", "softmax", "layer_norm", "--quick")
     tables = [f"--dispatch={RESULTS / 'dispatch.json'}", f"--out={RESULTS / 'tilings.json'}"]

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +12,6 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 any_autocast = torch._C._is_any_autocast_enabled
 deterministic = torch._C._get_deterministic_algorithms
@@ -32,7 +30,7 @@ CHECKPOINT_FUNCTIONS = (
 )
 
 
-def constant_when_compiled(function: Function) -> Function:
+def constant_when_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -4,7 +4,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -20,8 +20,6 @@ from fusedformer.integrations import (
 from fusedformer.integrations.probing import has_own_methods, laboratory, required_inputs
 from fusedformer.integrations.variants import Recipe, adopt, change, recipes_of, restore
 
-Model = TypeVar("Model", bound=nn.Module)
-
 _REPLACEMENTS: dict[type, type] = {
     ours.__bases__[0]: ours
     for ours in (
@@ -36,7 +34,9 @@ _REPLACEMENTS: dict[type, type] = {
 }
 
 
-def patch(model: Model, *, all_linear: bool = True, skip_padding: bool = False) -> Model:
+def patch[Model: nn.Module](
+    model: Model, *, all_linear: bool = True, skip_padding: bool = False
+) -> Model:
     """Moves a model's attention, norms, projections, MLPs and loss onto the kernels, in place.
 
     Modules are recognised by what they compute, and each only changes its class, so parameters,
@@ -64,7 +64,7 @@ def patch(model: Model, *, all_linear: bool = True, skip_padding: bool = False) 
     return model
 
 
-def unpatch(model: Model) -> Model:
+def unpatch[Model: nn.Module](model: Model) -> Model:
     """Undoes `patch`, and returns the model."""
     _check_module(model)
     for module in model.modules():
