@@ -173,7 +173,7 @@ def test_tracing_gives_a_portable_model():
     stock, patched = pair("bert", skip_padding=True)
     given = architectures.inputs(stock, "right")
     patched.requires_grad_(False)
-    traced = torch.jit.trace(
+    traced = torch.jit._trace.trace(
         lambda *x: patched(*x, use_cache=False).logits, tuple(given.values()), check_trace=False
     )
     assert "fusedformer::" not in str(traced.inlined_graph)

@@ -65,7 +65,7 @@ def test_an_overridden_method_is_kept(path, method, when, where, monkeypatch):
 
 def test_jit_trace_gives_a_portable_model():
     stock, patched = pair()
-    traced, inputs = torch.jit.trace(patched, sequences(), check_trace=False), sequences(9)
+    traced, inputs = torch.jit._trace.trace(patched, sequences(), check_trace=False), sequences(9)
     assert "fusedformer::" not in str(traced.inlined_graph)
     torch.testing.assert_close(traced(*inputs), stock(*inputs))
 

@@ -143,7 +143,7 @@ def test_a_stored_program_checks_its_inputs(route):
         graph = torch.export.export(Call(function), (x, mask)).graph_module
         run = lambda *inputs: graph(*inputs)[0]  # noqa: E731
     else:
-        run = torch.jit.trace(function, (x, mask))
+        run = torch.jit._trace.trace(function, (x, mask))
     longer = torch.randn(3, 2, 70, 8), torch.rand(70, 70) < 0.8
     for good in (longer, (x[:0], mask)):
         assert_close(run(*good), function(*good))
@@ -159,7 +159,7 @@ def test_traced_drop_ins_need_only_torch():
         return ff.linear(ff.rms_norm(ff.layer_norm(x, 8), 8), w, relu=True)
 
     x, w = inputs()
-    for traced in (torch.jit.trace(function, (x, w)), torch.fx.symbolic_trace(function)):
+    for traced in (torch.jit._trace.trace(function, (x, w)), torch.fx.symbolic_trace(function)):
         assert "fusedformer::" not in str(traced.graph)
         assert_close(traced(x, w), function(x, w))
 
