@@ -9,6 +9,7 @@ from backends import GPU
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fusedformer as ff
+from fusedformer.integrations import payoff
 from fusedformer.kernels.backends import BACKENDS
 
 pytestmark = pytest.mark.skipif(GPU, reason="a real GPU runs the real thing")
@@ -48,3 +49,34 @@ def test_autocast_gives_torchs_gpu_dtypes():
     finally:
         torch.set_autocast_enabled("cuda", False)
     assert [result.dtype for result in results] == [torch.float32] * 3
+
+
+def ops_of(model, *inputs):
+    with ff.report() as found:
+        model(*inputs)
+    return {op for op, backend in found.calls if backend in BACKENDS}, str(found)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_patched_model_leaves_small_inputs_to_its_own_code(training):
+    options = {"batch_first": True, "device": "cuda", "dtype": torch.bfloat16}
+    layer = ff.patch(torch.nn.TransformerDecoderLayer(64, 1, **options)).train(training)
+    layer.requires_grad_(False)
+    small, large = fake(2, 8, 64), fake(payoff.FEWEST_ELEMENTS // 512, 8, 64)
+    ops, text = ops_of(layer, small, small)
+    assert ops == {"attention"}
+    assert payoff.HOST_BOUND in text
+    assert ops_of(layer, large, large)[0] == {"attention", "layer_norm"}
+    with ff.use_backend("triton"):
+        assert ops_of(layer, small, small)[0] == {"attention", "layer_norm"}
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+@pytest.mark.parametrize("rows", [1, payoff.FEWEST_ELEMENTS])
+def test_a_checkpoints_two_runs_choose_alike(fuses, rows):
+    """The first has no gradients, and the two choices have different dropout."""
+    choices = set()
+    for gradients in (False, True):
+        with torch.set_grad_enabled(gradients):
+            choices.add(payoff.stock_is_faster(torch.nn.Dropout(), fake(rows, 1), fuses=fuses))
+    assert choices == {rows == 1}

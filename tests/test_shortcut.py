@@ -1,10 +1,11 @@
-"""A repeated CPU call skips most of its Python, and must give what the whole way gives."""
+"""A repeated call skips most of its Python, and must give what the whole way gives."""
 
+import math
 from unittest import mock
 
 import pytest
 import torch
-from helpers import LAYOUTS, restrided
+from helpers import LAYOUTS, on_backends, restrided
 
 import fusedformer as ff
 from fusedformer.kernels.backends import dispatch
@@ -88,3 +89,24 @@ def test_values_that_change_are_not_remembered():
         torch.testing.assert_close(found, (x * value).softmax(-1))
     dropped = [ff.masked_softmax(x, dropout_p=0.5) for _ in range(5)]
     assert not torch.equal(dropped[-1], dropped[-2])
+
+
+@on_backends("triton", "cuda")
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "linear"])
+def test_on_a_gpu_backend(backend, name):
+    """A plan depends on strides and alignment, so other ones must not meet its shortcut."""
+    function, shapes = CALLS[name]
+
+    def fresh(offset=0):
+        flat = [torch.randn(offset + math.prod(x), dtype=torch.bfloat16) for x in shapes]
+        return [x[offset:].view(shape) for x, shape in zip(flat, shapes, strict=True)]
+
+    for inputs in (fresh(), fresh(1), [x.mT if x.dim() == 4 else x for x in fresh()]):
+        expected = the_whole_way(function, inputs)
+        assert expected is not None
+        for _ in range(3):
+            torch.testing.assert_close(function(*inputs), expected, rtol=0, atol=0)
+    inputs = fresh()
+    expected = the_whole_way(function, inputs)
+    with mock.patch.object(Op, "__call__", side_effect=AssertionError):
+        torch.testing.assert_close(function(*inputs), expected, rtol=0, atol=0)

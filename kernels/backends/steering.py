@@ -12,7 +12,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.forced: str | None = None  # the backend named in `use_backend`
         self.routed: bool | None = None  # during a replay, whether its first run was routed
-        self.inferred: list | None = None  # collects CPU calls, while a shortcut is being made
+        self.inferred: list | None = None  # collects calls, while a shortcut is being made
 
 
 class _Process:

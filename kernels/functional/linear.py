@@ -1,5 +1,6 @@
 """`linear`: the projections around attention, which are most of a Transformer's arithmetic."""
 
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.jit import is_tracing
@@ -8,6 +9,8 @@ from fusedformer.kernels.backends import torch_ops
 from fusedformer.kernels.backends.calls import ACTIVATIONS, ActivationCall, LinearCall
 from fusedformer.kernels.backends.dispatch import note_torch, stays_with_torch
 from fusedformer.kernels.backends.errors import ArgumentError
+from fusedformer.kernels.backends.record import open_reports
+from fusedformer.kernels.backends.steering import thread
 from fusedformer.kernels.backends.torch_private import any_autocast
 from fusedformer.kernels.ops.activation import ACTIVATION, SMOOTH
 from fusedformer.kernels.ops.kernel import needs_gradient
@@ -30,6 +33,15 @@ def linear(
     `activation` is "relu", "gelu", "gelu_tanh" or "silu", and `relu=True` is short for the first.
     The dispatch table says where a kernel serves. Every other call goes to torch.
     """
+    # On a GPU every product is torch's, and a small model waits for whatever Python comes first.
+    if (
+        type(input) is Tensor
+        and input.is_cuda
+        and not (activation or is_compiling() or open_reports or thread.forced)
+        and not getattr(weight, "is_meta", False)
+    ):
+        out = F.linear(input, weight, bias)
+        return out.relu() if relu else out
     return _linear((relu, activation), input, weight, bias)
 
 

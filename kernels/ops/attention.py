@@ -56,7 +56,7 @@ class _AttentionKernel(Kernel):
             return call._replace(max_queries=call.q.shape[2], max_keys=key_capacity(call.k, table))
         return call
 
-    def fill(self, backend: str, call: AttentionCall, *rest: Any) -> None:
+    def fill(self, backend: str, call: AttentionCall, *rest: Any) -> Any:
         if not (
             call.sinks is call.query_offsets is call.alibi_slopes is None
             and call.key_lengths is call.block_table is None
@@ -65,7 +65,7 @@ class _AttentionKernel(Kernel):
             for name in _FLAT:
                 if (x := getattr(call, name)) is not None and not x.is_contiguous():
                     call = call._replace(**{name: x.contiguous()})
-        Kernel.fill(self, backend, call, *rest)
+        return Kernel.fill(self, backend, call, *rest)
 
     def flops(self, call: AttentionCall) -> int:
         """As for the unfused formula: hidden scores count, and recomputed ones do not."""

@@ -29,6 +29,7 @@ from fusedformer.kernels.backends.torch_private import (
     under_transform,
     watched,
 )
+from fusedformer.kernels.ops.shortcut import Inferred
 from fusedformer.kernels.ops.storage import check_storage, materialised, signature
 
 _LIBRARY = torch.library.Library("fusedformer", "DEF")
@@ -95,9 +96,13 @@ class Kernel:
         """Those of matrix products, which are all that torch counts."""
         return 0
 
-    def fill(self, backend: str, call: Any, *rest: Any) -> None:
-        """Takes the extras and then the buffers."""
-        getattr(BACKENDS[backend], self.name)(call, *rest)
+    def fill(self, backend: str, call: Any, *rest: Any) -> Any:
+        """Takes the extras and then the buffers.
+
+        A backend may give a quicker way to do the same again: a function of just the tensors,
+        which must be laid out and aligned as these are.
+        """
+        return getattr(BACKENDS[backend], self.name)(call, *rest)
 
     def on(self, backend: str, call: Any, extras: tuple = ()) -> Any:
         """Runs on a backend that is already settled, as in a backward pass."""
@@ -255,14 +260,14 @@ class Op(Kernel):
             return partial(self.compose, backend)
         if needs_gradient(*call[: self.differentiable]):
             return partial(self._train, backend)
-        return self._infer_on_cpu if backend == "cpu" else partial(self._run, backend)
+        return partial(self._infer, backend)
 
-    def _infer_on_cpu(self, call: Any) -> Any:
-        outputs = self.allocate_lean(call)
+    def _infer(self, backend: str, call: Any) -> Any:
+        outputs = self.allocate_lean(call) if backend == "cpu" else self.allocate(call)
         buffers = outputs if type(outputs) is tuple else (outputs,)
-        self.fill("cpu", call, *buffers)
+        repeat = self.fill(backend, call, *buffers)
         if thread.inferred is not None:
-            thread.inferred.append((self.name, call, buffers))
+            thread.inferred.append(Inferred(self, backend, call, buffers, repeat))
         return outputs
 
     def _train(self, backend: str, call: Any) -> Any:

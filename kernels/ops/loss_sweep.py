@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.backends import BACKENDS, CPU, table, torch_ops
@@ -12,6 +13,7 @@ from fusedformer.kernels.ops.linear import LINEAR
 
 # Logits per chunk: a CPU's stay in its cache, and a GPU's are enough to fill it.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 21, 1 << 26
+_GPU_TILE = 128
 # fp16 holds the logits' gradients multiplied by this, so that few of them underflow.
 _FP16_GAIN = 2.0**14
 
@@ -97,15 +99,24 @@ def _sweep_all(backend: str, call: LossCall, gradients: Gradients, scored: Tenso
 
     # With fewer rows than the width, the products would wait on the weight matrix.
     step = max((_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // len(weight), weight.shape[1], 1)
+    classes, bias = len(weight), call.bias
+    if backend == "triton":
+        step += -step % _GPU_TILE
+        # cuBLAS is several times slower on rows that are not multiples of 16 bytes, as GPT-2's are.
+        if classes * weight.itemsize % 16:
+            spare = -classes % _GPU_TILE
+            weight = F.pad(weight, (0, 0, 0, spare))
+            bias = None if bias is None else F.pad(bias, (0, spare))
     for start in range(0, len(hidden), step):
         rows = slice(start, start + step)
-        logits = products.logits(LinearCall(hidden[rows], weight, call.bias, 0)).contiguous()
+        padded = products.logits(LinearCall(hidden[rows], weight, bias, 0)).contiguous()
+        logits = padded[:, :classes]
         chunk = CrossEntropyCall(
             logits, target[rows], scales[rows] if wanted else None, call.smoothing, call.softcap
         )
         kernels.cross_entropy(chunk, losses[rows])
         if gradients.hidden is not None:
-            products.into(gradients.hidden[rows], logits, weight, False)
+            products.into(gradients.hidden[rows], padded, weight, False)
         if gradients.weight is not None:
             products.into(gradients.weight, logits.T, inputs[rows], start > 0)
         if gradients.bias is not None:

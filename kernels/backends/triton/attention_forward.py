@@ -330,5 +330,6 @@ def _plan_forward(
     plan_fitting(plan, with_tiling, "forward", call, precision, rows=group * queries)
 
 
-def attention_forward(call: AttentionCall, out: Tensor, stats: Tensor | None) -> None:
-    _plan_forward(call, out, stats, tf32_allowed(call))
+def attention_forward(call: AttentionCall, out: Tensor, stats: Tensor | None) -> Plan | None:
+    plan = _plan_forward(call, out, stats, tf32_allowed(call))
+    return None if call.q.dtype.itemsize == 4 else plan  # TF32 may be switched before the next call

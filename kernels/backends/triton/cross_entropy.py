@@ -55,18 +55,19 @@ def _gradient(
     )
 
 
-@triton.jit(do_not_specialize=["classes"])
+@triton.jit(do_not_specialize=["classes", "row_stride"])
 def cross_entropy_kernel(
     logits: tl.tensor,
     targets: tl.tensor,
     scales: tl.tensor,
     losses: tl.tensor,
     classes: tl.tensor,
+    row_stride: tl.tensor,
     smoothing: tl.tensor,
     softcap: tl.tensor,
 ) -> None:
     VECTOR: tl.constexpr = 128 // logits.dtype.element_ty.primitive_bitwidth
-    start = tl.program_id(0).to(tl.int64) * classes
+    start = tl.program_id(0).to(tl.int64) * row_stride
     aligned = tl.cdiv(start, VECTOR) * VECTOR
     head = tl.minimum((aligned - start).to(tl.int32), classes)
     body = (classes - head) // VECTOR * VECTOR
@@ -125,6 +126,7 @@ def cross_entropy(plan: Plan, call: CrossEntropyCall, losses: Operand) -> None:
         scales=call.scales,
         losses=losses,
         classes=classes,
+        row_stride=call.logits.strides[0],  # type: ignore[attr-defined]
         smoothing=call.smoothing or None,
         softcap=call.softcap or None,
     )

@@ -6,7 +6,8 @@ each op is written as a function that fills a `Plan` from the signature, and the
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, lru_cache, wraps
 from operator import itemgetter
@@ -18,6 +19,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import driver
 
+from fusedformer.kernels.backends import dispatch
 from fusedformer.kernels.backends.triton import interpreting
 from fusedformer.kernels.backends.triton.wgmma_descriptors import inspect_cubin, miscompiled
 
@@ -110,13 +112,34 @@ def _binder(argument: Operand | tuple) -> Callable[[list[Tensor]], Any] | None:
     return bind if holes else None
 
 
+@contextmanager
+def _on_device(index: int) -> Iterator[None]:
+    previous = driver.active.get_current_device()
+    driver.active.set_current_device(index)
+    try:
+        yield
+    finally:
+        driver.active.set_current_device(previous)
+
+
 class Plan:
     """The allocations and launches of one call. Each step's result takes the next slot."""
 
-    def __init__(self, device: torch.device, operands: int) -> None:
-        self.device, self.chip = device, chip_of(device)
+    def __init__(self, like: Tensor, operands: int) -> None:
+        self.device, self.chip, self._index = like.device, chip_of(like.device), device_index(like)
         self.steps: list[Callable[[list[Tensor], int | None], Any]] = []
         self._operands = operands
+
+    def __call__(self, *operands: Tensor) -> None:
+        """Runs on the current stream of the tensors' device."""
+        index, stream, tensors = self._index, None, [*operands]
+        if index >= 0:
+            if driver.active.get_current_device() != index:
+                with _on_device(index):
+                    return self(*operands)
+            stream = driver.active.get_current_stream(index)
+        for step in self.steps:
+            tensors.append(step(tensors, stream))
 
     def _add_tensor(self, make: Callable, shape: Sequence[int], dtype: torch.dtype) -> Operand:
         slot, strides = self._operands + len(self.steps), [1] * len(shape)
@@ -176,6 +199,7 @@ _plans: dict[tuple, Plan] = {}
 def forget_plans() -> None:
     """For whoever changes the table of tilings."""
     _plans.clear()
+    dispatch.plans.clear()  # shortcuts hold some
 
 
 def _make_plan(fill: Callable[..., None], call: Any, values: tuple, like: Tensor) -> Plan:
@@ -185,19 +209,20 @@ def _make_plan(fill: Callable[..., None], call: Any, values: tuple, like: Tensor
             x = Operand(count, x.dtype, tuple(x.shape), x.stride(), x.data_ptr() & 15)
             count += 1
         described.append(x)
-    plan = Plan(like.device, count)
-    fill(plan, call._make(described[: len(call)]), *described[len(call) :])
+    plan, index = Plan(like, count), device_index(like)
+    with nullcontext() if index < 0 else _on_device(index):
+        fill(plan, call._make(described[: len(call)]), *described[len(call) :])
     return plan
 
 
-def planned(fill: Callable[..., None]) -> Callable[..., None]:
+def planned(fill: Callable[..., None]) -> Callable[..., Plan]:
     """Turns `fill(plan, call, *others)`, which gets operands, into `run(call, *others)`.
 
-    That takes tensors, and runs on the current stream of their device.
+    That takes tensors, and gives the plan that it ran.
     """
 
     @wraps(fill)
-    def run(call: Any, *others: Any) -> None:
+    def run(call: Any, *others: Any) -> Plan:
         values = call + others
         tensors, signature = [], [fill]
         for x in values:
@@ -205,23 +230,14 @@ def planned(fill: Callable[..., None]) -> Callable[..., None]:
                 tensors.append(x)
                 x = (x.dtype, x.shape, x.stride(), x.data_ptr() & 15)
             signature.append(x)
-        index = device_index(tensors[0])
-        previous = index if index < 0 else driver.active.get_current_device()
-        if previous != index:
-            driver.active.set_current_device(index)
-        try:
-            key = (index, *signature)
-            plan = _plans.get(key)
-            if plan is None:
-                if len(_plans) >= _MOST_PLANS:
-                    forget_plans()
-                plan = _plans[key] = _make_plan(fill, call, values, tensors[0])
-            stream = None if index < 0 else driver.active.get_current_stream(index)
-            for step in plan.steps:
-                tensors.append(step(tensors, stream))
-        finally:
-            if previous != index:
-                driver.active.set_current_device(previous)
+        key = (device_index(tensors[0]), *signature)
+        plan = _plans.get(key)
+        if plan is None:
+            if len(_plans) >= _MOST_PLANS:
+                forget_plans()
+            plan = _plans[key] = _make_plan(fill, call, values, tensors[0])
+        plan(*tensors)
+        return plan
 
     return run
 

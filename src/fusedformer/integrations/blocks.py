@@ -68,6 +68,7 @@ class PlainMlp(_Mlp):
 class GatedMlp(_Mlp):
     gate: str
     up: str | None  # None if one child gives both, the gate first
+    gains_on_gpu = True
 
     def run(self, module: Any, *inputs: Tensor) -> Tensor | None:
         children = module._modules
@@ -85,6 +86,7 @@ class PostNorm(Probed):
     dense: str
     dropout: str
     norm: str
+    gains_on_gpu = True
 
     @property
     def inputs(self) -> int:

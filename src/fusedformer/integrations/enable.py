@@ -14,6 +14,7 @@ import torch
 import torch.compiler.config
 from torch import Tensor
 
+from fusedformer.integrations.payoff import HOST_BOUND, is_host_bound
 from fusedformer.kernels.backends import BACKENDS, dispatch, steering, table, torch_ops
 from fusedformer.kernels.backends.calls import KERNEL_DTYPES
 from fusedformer.kernels.backends.errors import ArgumentError
@@ -43,10 +44,12 @@ _ROUTES: dict[str, tuple[str, Callable[..., Tensor]]] = {
 }
 
 
-def _left_to_torch(op: str, x: Tensor) -> str | None:
+def _left_to_torch(op: str, x: Tensor, second: Any, *_: Any) -> str | None:
     """Why torch keeps a call for which we would have only the reference, or nothing better."""
     if x.dtype not in KERNEL_DTYPES:
         return f"no kernel computes in {x.dtype}"
+    if is_host_bound(x, second.shape[-2] if op == "attention" and second.dim() > 1 else 0):
+        return HOST_BOUND
     if under_transform():
         return "torch.func transforms and forward-mode AD need plain formulas"
     if op == "attention":
@@ -61,7 +64,7 @@ def _route(
 ) -> Tensor:
     if steering.is_routed():
         try:
-            if (reason := _left_to_torch(op, args[0])) is None:
+            if (reason := _left_to_torch(op, *args)) is None:
                 return ours(*args, **kwargs)
         except ArgumentError as error:  # torch may take the call, or has its own words for why not
             reason = str(error)

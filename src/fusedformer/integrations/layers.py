@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.integrations import parts
-from fusedformer.integrations.modules import MultiheadAttention, needs_torch
+from fusedformer.integrations.modules import MultiheadAttention, needs_torch, prefers_torch
 from fusedformer.integrations.packing import Packing
 from fusedformer.integrations.variants import being_traced, observed, overridden, own_methods
 from fusedformer.kernels.functional.linear import linear
@@ -75,7 +75,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        if needs_torch(src) or overridden(self, nn.TransformerEncoderLayer, _ENCODER_LAYER):
+        if prefers_torch(self, src) or overridden(self, nn.TransformerEncoderLayer, _ENCODER_LAYER):
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
         attend = _attention_block(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
         return self._around(attend, src)
@@ -103,7 +103,7 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        if needs_torch(tgt) or overridden(self, nn.TransformerDecoderLayer, _DECODER_LAYER):
+        if prefers_torch(self, tgt) or overridden(self, nn.TransformerDecoderLayer, _DECODER_LAYER):
             return super().forward(
                 tgt, memory, tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask,
                 tgt_is_causal, memory_is_causal,
@@ -137,6 +137,8 @@ class TransformerEncoder(nn.TransformerEncoder):
     ) -> Tensor:
         padding = src_key_padding_mask
         if padding is None or needs_torch(src) or overridden(self, nn.TransformerEncoder, _ENCODER):
+            return super().forward(src, mask, padding, is_causal)
+        if not self.skip_padding and prefers_torch(self, src):
             return super().forward(src, mask, padding, is_causal)
         real = self._real_tokens(src, mask, padding)
         if real is None and mask is not None:

@@ -51,6 +51,7 @@ class Norm(Probed):
     rms: bool
     eps: float
     plus_one: bool  # the weight is stored as its difference from one
+    gains_on_gpu = True
 
     def formula(self, module: Any, x: Tensor) -> Tensor:
         weight = module.weight + self.plus_one

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.integrations.packing import Packing
+from fusedformer.integrations.payoff import lacks_kernels, stock_is_faster
 from fusedformer.integrations.variants import (
-    lacks_kernels,
     observed,
     overridden,
     own_methods,
@@ -31,11 +31,16 @@ def needs_torch(x: Tensor) -> bool:
     return not isinstance(x, Tensor) or x.is_nested or lacks_kernels(x) or portable_trace()
 
 
+def prefers_torch(module: nn.Module, x: Tensor) -> bool:
+    """For a module that torch already runs in one call, or nearly."""
+    return needs_torch(x) or stock_is_faster(module, x, fuses=False)
+
+
 class LayerNorm(nn.LayerNorm):
     """A drop-in for `torch.nn.LayerNorm`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if needs_torch(input) or overridden(self, nn.LayerNorm, _LAYER_NORM):
+        if prefers_torch(self, input) or overridden(self, nn.LayerNorm, _LAYER_NORM):
             return super().forward(input)
         return layer_norm(input, self.normalized_shape, *weight_and_bias(self), self.eps)
 
@@ -44,7 +49,7 @@ class RMSNorm(nn.RMSNorm):
     """A drop-in for `torch.nn.RMSNorm`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if needs_torch(x) or overridden(self, nn.RMSNorm, _RMS_NORM):
+        if prefers_torch(self, x) or overridden(self, nn.RMSNorm, _RMS_NORM):
             return super().forward(x)
         return rms_norm(x, self.normalized_shape, self.weight, self.eps)
 

@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from types import BuiltinFunctionType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from fusedformer.integrations.variants import Recipe, being_traced, lacks_kernels, overridden
+from fusedformer.integrations.payoff import stock_is_faster
+from fusedformer.integrations.variants import Recipe, being_traced, overridden
 
 _SETTINGS = (bool, int, float, str, type(None), FunctionType, BuiltinFunctionType)
 
@@ -151,6 +152,8 @@ class Probed(Recipe):
     """A finding, which holds while the module's methods and `settings` stay as they were."""
 
     settings: tuple[tuple[str, Any], ...]
+    # Products and lone activations are torch's there.
+    gains_on_gpu: ClassVar[bool] = False
 
     def run(self, module: Any, *inputs: Tensor) -> Tensor | None:
         """The module's result, or None where its own `forward` must give it."""
@@ -168,7 +171,7 @@ class Probed(Recipe):
         return not overridden(module, stock, methods)
 
     def forward(self, stock: Any) -> Callable[..., Any]:
-        methods, count = _methods_at_first_use(stock), self.inputs
+        methods, count, on_gpu = _methods_at_first_use(stock), self.inputs, self.gains_on_gpu
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if (
@@ -176,7 +179,10 @@ class Probed(Recipe):
                 and not kwargs
                 and not being_traced()
                 and type(args[0]) is type(args[-1]) is Tensor
-                and not (args[0].is_nested or lacks_kernels(args[0]))
+                and not args[0].is_nested
+                and (
+                    args[0].is_cpu or (on_gpu and not stock_is_faster(module, args[0], fuses=True))
+                )
                 and self._holds(module, stock, methods)
                 and (out := self.run(module, *args)) is not None
             ):

@@ -19,13 +19,13 @@ from torch import Tensor, nn
 
 from fusedformer.integrations import huggingface
 from fusedformer.integrations.padding import PackedMask
+from fusedformer.integrations.payoff import is_host_bound, lacks_kernels, stock_is_faster
 from fusedformer.integrations.probing import Sandbox, agree
 from fusedformer.integrations.variants import (
     Forward,
     Recipe,
     argument_reader,
     being_traced,
-    lacks_kernels,
 )
 from fusedformer.kernels.backends.calls import KERNEL_DTYPES
 from fusedformer.kernels.backends.dispatch import MAX_HEAD_SIZE, portable_trace
@@ -124,8 +124,15 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     """What `theirs`, the implementation called `name`, gives."""
     mask = attention_mask
+    packed = isinstance(mask, PackedMask)
+    if (
+        name == "sdpa"
+        and not packed
+        and stock_is_faster(module, query, fuses=True, keys=key.shape[2])
+    ):
+        return theirs(module, query, key, value, mask, *others, **options)
     ours = not others and _can_serve(theirs, name, module, query, options)
-    if isinstance(mask, PackedMask):
+    if packed:
         if ours and mask.causal is not None and options.get("position_bias") is None:
             return mask.attend(query, key, value, options), None
         padded = (mask.unpack_heads(x) for x in (query, key, value))
@@ -214,6 +221,7 @@ def _fits_rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
         and cos.dim() == 3
         and q.shape[2:] == k.shape[2:] == cos.shape[1:]
         and not lacks_kernels(q)
+        and not (q.requires_grad and is_host_bound(q))
     )
 
 

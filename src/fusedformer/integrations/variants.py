@@ -11,10 +11,7 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
-from fusedformer.kernels.backends.table import device_traits
-from fusedformer.kernels.backends.torch_private import constant_when_compiled
+from torch import nn
 
 Forward = Callable[..., Any]
 _UNDO = "_before_patch"
@@ -133,17 +130,6 @@ def weight_and_bias(module: Any) -> tuple[Any, Any]:
 def being_traced() -> bool:
     """Compilers fuse plain operations themselves, and exporters know only those."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
-
-
-def lacks_kernels(x: Tensor) -> bool:
-    """On such a device the reference would serve some calls, and the stock module is faster."""
-    return not x.is_cpu and not _has_kernels(x.device)
-
-
-@constant_when_compiled
-def _has_kernels(device: torch.device) -> bool:
-    traits = device_traits(device)
-    return device.type in ("cuda", "meta") and "before sm_80" not in traits
 
 
 def own_methods(kind: type, *names: str) -> tuple[tuple[str, Any], ...]:
