@@ -14,7 +14,7 @@ from fusedformer.benchmarks.timing import Session, Work, interleaved
 
 Forward = Callable[[], Tensor]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_GPU_BACKENDS = ("triton", "cuda")
+_GPU_BACKENDS = ("cuda", "triton")
 
 
 def padding_mask(batch: int, keys: int, device: torch.device) -> Tensor:
@@ -44,16 +44,17 @@ def contenders(
 ) -> dict[str, Callable[[], Work]]:
     """Only real backends: interpreted and emulated kernels say nothing about speed."""
 
+    with ff.report() as found, suppress(RuntimeError):
+        ours()
+    chosen = {name for _, name in found.calls}
+
     def on(backend: str) -> Callable[[], Forward]:
         # The table may prefer torch, whose time must not pass for ours.
-        forced = ff.use_backend(backend)(ours)
-        with ff.report() as found, suppress(RuntimeError):
-            ours()
-        return lambda: ours if {name for _, name in found.calls} == {backend} else forced
+        return lambda: ours if chosen == {backend} else ff.use_backend(backend)(ours)
 
-    own = (
-        {OURS: on("cpu")} if not session.on_gpu else {f"{OURS}, {x}": on(x) for x in _GPU_BACKENDS}
-    )
+    own = {OURS: on("cpu")}
+    if session.on_gpu:  # the one that users get comes first
+        own = {f"{OURS}, {x}": on(x) for x in sorted(_GPU_BACKENDS, key=lambda x: x not in chosen)}
 
     def prepare(make: Callable[[], Forward]) -> Work:
         return with_backward(make(), leaves, d_out)

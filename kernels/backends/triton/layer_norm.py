@@ -25,6 +25,7 @@ from fusedformer.kernels.backends.triton.tensors import View, element_pointers
 
 _WIDEST_FORWARD = 16384
 _WIDEST_BACKWARD = 8192
+_RESIDENT_WARPS = 16  # on each multiprocessor, in the backward pass
 
 
 class Moments(NamedTuple):
@@ -264,8 +265,9 @@ def layer_norm_backward(
 ) -> None:
     width = d_sum.shape[-1]
     tiling = row_tiling(width, _WIDEST_BACKWARD)
-    # Enough programs to keep 16 warps on every multiprocessor.
-    programs = min(tiling.programs(d_sum.rows), plan.chip.multiprocessors * (16 // tiling.warps))
+    programs = min(
+        tiling.programs(d_sum.rows), plan.chip.multiprocessors * (_RESIDENT_WARPS // tiling.warps)
+    )
     partials = None if d_parameters is None else plan.scratch(programs, 2, width)
     if partials is not None and not tiling.ONE_BLOCK.value:
         plan.apply(torch.zero_, partials)

@@ -19,6 +19,8 @@ from fusedformer.kernels.backends.triton.tensors import View, element_pointers, 
 
 # The kernels' arguments that change with the batch and the length.
 SIZES = ["heads", "rows", "all_rows", "width"]
+# Narrow rows share a program, so that each thread has a few 16-byte loads in flight.
+_PROGRAM_ELEMENTS, _WARP_ELEMENTS = 2048, 512
 
 
 class RowTiling(NamedTuple):
@@ -31,7 +33,7 @@ class RowTiling(NamedTuple):
 
     @property
     def warps(self) -> int:
-        return min(self.ROWS.value * self.COLUMNS.value // 512, 16)
+        return min(self.ROWS.value * self.COLUMNS.value // _WARP_ELEMENTS, 16)
 
     def programs(self, all_rows: int) -> int:
         return ceil_div(all_rows, self.ROWS.value)
@@ -42,8 +44,7 @@ def row_tiling(width: int, widest: int) -> RowTiling:
     columns = max(next_power_of_two(width), GROUP)
     one_block = columns <= widest
     columns = columns if one_block else min(widest, 4096)
-    # Narrow rows share a program, so that each thread has a few 16-byte loads in flight.
-    facts = (max(2048 // columns, 1), columns, one_block, 1 if width % 8 else 8)
+    facts = (max(_PROGRAM_ELEMENTS // columns, 1), columns, one_block, 1 if width % 8 else 8)
     return RowTiling(*map(constant, facts))
 
 
