@@ -70,6 +70,15 @@ def test_it_reaches_threads_inference_mode_autocast_and_compilers():
     assert found.calls["attention", "cpu"] == 4
 
 
+def test_a_compiler_that_has_run_before_follows_each_switch():
+    for routed in (False, True, False, True):
+        switch(routed)
+        torch.compiler.reset()
+        with ff.report() as found:
+            torch.compile(block, fullgraph=True, backend="aot_eager")(torch.randn(1, 2, 5, 8), 0.0)
+        assert found.calls["attention", "cpu"] == routed
+
+
 def test_what_no_kernel_serves_stays_with_torch():
     x = torch.randn(3, 2, 5, 8)
     calls = [

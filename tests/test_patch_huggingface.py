@@ -102,7 +102,7 @@ def test_checkpointing_replays_dropout(name, reentrant):
     for module in patched.modules():
         module.p = module.attention_dropout = 0.2
     expected = gradients(patched, labelled(patched))
-    patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    patched.activation_checkpointing_enable({"use_reentrant": reentrant})
     close(gradients(patched, labelled(patched)), expected)
 
 

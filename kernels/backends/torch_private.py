@@ -79,6 +79,11 @@ def composite_kernel(op: Any) -> Callable[..., Tensor]:
     return partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
+def forget_resolved_kernels(op: Any) -> None:
+    """The dispatcher that compilers use remembers an op's kernels, and misses later ones."""
+    op._dispatch_cache.clear()
+
+
 def flop_registries() -> list[dict]:
     """torch's formulas, and the copies that running counters have taken.
 

@@ -18,7 +18,11 @@ from fusedformer.integrations.payoff import HOST_BOUND, is_host_bound
 from fusedformer.kernels.backends import BACKENDS, dispatch, steering, table, torch_ops
 from fusedformer.kernels.backends.calls import KERNEL_DTYPES
 from fusedformer.kernels.backends.errors import ArgumentError
-from fusedformer.kernels.backends.torch_private import composite_kernel, under_transform
+from fusedformer.kernels.backends.torch_private import (
+    composite_kernel,
+    forget_resolved_kernels,
+    under_transform,
+)
 from fusedformer.kernels.functional.layer_norm import layer_norm, rms_norm
 from fusedformer.kernels.functional.linear import linear
 from fusedformer.kernels.functional.sdpa import scaled_dot_product_attention
@@ -80,6 +84,11 @@ def _dispatch_keys(op: str) -> list[str]:
     return ["CPU", "AutogradCPU", "CUDA", "AutogradCUDA"]
 
 
+def _tell_compilers() -> None:
+    for name in _ROUTES:
+        forget_resolved_kernels(getattr(torch.ops.aten, name).default)
+
+
 class _Routes:
     """Stays installed while `enable`, or the replay of a checkpoint made under it, needs it."""
 
@@ -93,6 +102,7 @@ class _Routes:
             self._holders += 1
             if self._library is None:
                 self._library = self._install()
+                _tell_compilers()
                 torch.compiler.config.cache_key_tag += _CACHE_TAG
 
     def release(self) -> None:
@@ -101,6 +111,7 @@ class _Routes:
             if not self._holders:
                 self._library = None  # torch withdraws a library's kernels when it is collected
                 torch_ops.originals.clear()
+                _tell_compilers()
                 tag = torch.compiler.config.cache_key_tag
                 torch.compiler.config.cache_key_tag = tag.removesuffix(_CACHE_TAG)
 
