@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import fusedformer as ff
-from fusedformer.benchmarks import pretrained
+from fusedformer.benchmarks import pretrained, untrained
 from fusedformer.benchmarks.pretrained import BERT, GPT2, MINILM, SMOLLM, VIT, WHISPER
 from fusedformer.benchmarks.race import OURS, Case, Race
 from fusedformer.benchmarks.runtime_peers import export, in_runtimes
@@ -49,7 +49,8 @@ def _inference(
         return work
 
     variants = _variants(model, skip_padding)
-    variants["torch.compile"] = partial(_compiled, model, freezing=True)
+    if not session.quick:
+        variants["torch.compile"] = partial(_compiled, model, freezing=True)
     contenders = _contenders(variants, prepare)
     contenders |= in_runtimes(partial(export, model, inputs), inputs, lambda x: x, session, repeats)
     expected: Any = prepare(model)()
@@ -104,6 +105,16 @@ def _fine_tuning(name: str, sentences: int, session: Session) -> Race:
     model, inputs = pretrained.for_fine_tuning(name, sentences, session)
     tokens = int(inputs["attention_mask"].sum())
     return _training(model, lambda variant: variant(**inputs).loss, tokens, True, session)
+
+
+def _mixed_precision(name: str, batch: int, length: int, session: Session) -> Race:
+    model, inputs = untrained.load(name, batch, length, True, session)
+
+    @torch.autocast(session.device.type, torch.bfloat16)
+    def loss(variant: Any) -> Tensor:
+        return variant(**inputs).loss
+
+    return _training(model, loss, int(inputs["attention_mask"].sum()), False, session)
 
 
 def _generation(load: Callable[[Session], tuple[Any, dict]], session: Session) -> Race:
@@ -167,6 +178,29 @@ def _torch_transformer(training: bool, batch: int, length: int, session: Session
     )
 
 
+def untrained_cases() -> list[Case]:
+    """Sizes on both sides of `payoff.FEWEST_ELEMENTS`, so that they show whether it is right."""
+    sizes = {
+        "BERT-base": [(16, 64), (64, 128), (64, 512)],
+        "Llama-1B": [(8, 64), (8, 256), (4, 2048)],
+    }
+    found = [
+        Case(
+            f"{name}, training",
+            f"{b} x {n}, untrained, bf16",
+            partial(_mixed_precision, name, b, n),
+        )
+        for name, shapes in sizes.items()
+        for b, n in shapes
+    ]
+    bert, llama = (partial(untrained.load, name, 1, 24, False) for name in sizes)
+    return [
+        *found,
+        Case("BERT-base, forward", "1 x 24, untrained", partial(_inference, bert, False, 1)),
+        Case("Llama-1B, generate", f"{_NEW_TOKENS} tokens, untrained", partial(_generation, llama)),
+    ]
+
+
 def cases(session: Session) -> list[Case]:
     scale = 16 if session.on_gpu else 1
     found = [
@@ -177,6 +211,8 @@ def cases(session: Session) -> list[Case]:
         )
         for mode in ("training", "eval")
     ]
+    if session.on_gpu:
+        found += untrained_cases()
     if session.quick:
         return found
 

@@ -1,9 +1,13 @@
 """Searches for the Triton tilings that are fastest on this GPU."""
 
 import json
+import os
 import time
 from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import suppress
 from itertools import product
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +23,16 @@ from fusedformer.kernels.backends.triton.launch import chip_of, forget_plans
 from fusedformer.kernels.backends.triton.tuning import Tiling
 from fusedformer.transformer.files import write_bytes
 
+# The kernel, the dtype's bits, the head size and the kind of call.
+type Facts = tuple[str, int, int, str]
+
 # The batch, heads and length that are timed.
 SHAPE = (4, 16, 2048)
 # A change must win by this much, to be more than noise.
 _WORTHWHILE = 0.98
 _RANGES = {"rows": (16, 256), "keys": (32, 256), "warps": (4, 8), "stages": (1, 5)}
+# A tiling has at most this many neighbours, and each compiler takes a CUDA context's memory.
+_MOST_COMPILERS = 8
 # The commonest calls come first, and get most of a short time limit.
 _KEYS = [
     (kernel, bits, width, kind)
@@ -40,8 +49,8 @@ def neighbours(tiling: Tiling) -> Iterator[Tiling]:
                 yield tiling._replace(**{name: changed})
 
 
-def _workload(kernel: str, bits: int, width: int, kind: str, device: torch.device) -> Work:
-    batch, heads, length = SHAPE
+def _workload(facts: Facts, shape: tuple[int, ...], device: torch.device) -> Work:
+    (kernel, bits, width, kind), (batch, heads, length) = facts, shape
     dtype = torch.bfloat16 if bits == 16 else torch.float32
     inputs = [
         torch.randn(batch, heads, length, width, dtype=dtype, device=device, requires_grad=True)
@@ -70,10 +79,24 @@ def _workload(kernel: str, bits: int, width: int, kind: str, device: torch.devic
     return backward
 
 
+def _compile(facts: Facts, shape: tuple[int, ...], tiling: Tiling, device: torch.device) -> None:
+    """In another process, for Triton's cache on disk. Whoever times the tiling meets its errors."""
+    tilings = tuning.table().setdefault(chip_of(device).name, {})
+    tilings[tuning.format_key(*facts)] = list(tiling)
+    forget_plans()
+    with suppress(TritonError, RuntimeError):
+        _workload(facts, shape, device)()
+        Session(device, quick=True).wait()
+
+
 def _climb(
-    work: Work, tilings: dict[str, list[int]], key: str, session: Session, deadline: float
+    facts: Facts, tilings: dict[str, list[int]], session: Session, pool: Executor, deadline: float
 ) -> None:
-    """Moves tilings[key], which the launchers read, to ever faster neighbours."""
+    """Moves a tiling, which the launchers read, to ever faster neighbours."""
+
+    def compile_side_by_side(candidates: list[Tiling]) -> None:
+        for job in [pool.submit(_compile, facts, SHAPE, x, session.device) for x in candidates]:
+            job.result()
 
     def seconds_with(tiling: Tiling) -> float:
         tilings[key] = list(tiling)
@@ -86,14 +109,23 @@ def _climb(
             float(np.median(interleaved({key: work}, session, 0.05, 3)[key])) if right else np.inf
         )
 
-    best, expected = Tiling(*tilings[key]), [x.detach().double() for x in work()]  # type: ignore[attr-defined]
-    times, waiting = {best: seconds_with(best)}, list(neighbours(best))
-    while waiting and time.monotonic() < deadline:
-        candidate = waiting.pop(0)
-        times[candidate] = seconds_with(candidate)
-        if times[candidate] < _WORTHWHILE * times[best]:
-            best = candidate
-            waiting = [tiling for tiling in neighbours(best) if tiling not in times]
+    key = tuning.format_key(*facts)
+    best = Tiling(*tilings[key])
+    untried = [best, *neighbours(best)]
+    compile_side_by_side(untried)
+    work = _workload(facts, SHAPE, session.device)
+    expected = [x.detach().double() for x in work()]  # type: ignore[attr-defined]
+    times: dict[Tiling, float] = {}
+    while True:
+        times |= {tiling: seconds_with(tiling) for tiling in untried}
+        fastest = min(times, key=times.__getitem__)
+        if not times[fastest] < _WORTHWHILE * times[best]:
+            break
+        best = fastest
+        if time.monotonic() >= deadline:
+            break
+        untried = [tiling for tiling in neighbours(best) if tiling not in times]
+        compile_side_by_side(untried)
     tilings[key] = list(best)
     forget_plans()
 
@@ -102,23 +134,23 @@ def tune(session: Session, seconds: float, path: Path) -> Iterator[tuple[str, li
     """Yields each key with its best tiling, after writing the whole table to `path`."""
     end, table = time.monotonic() + seconds, tuning.table()
     tilings = table.setdefault(chip_of(session.device).name, {})
-    for index, facts in enumerate(_KEYS):
-        now, key = time.monotonic(), tuning.format_key(*facts)
-        if now >= end:
-            return
-        tilings.setdefault(key, table["any"][key])
-        _climb(
-            _workload(*facts, session.device),
-            tilings,
-            key,
-            session,
-            now + (end - now) / min(8, len(_KEYS) - index),
-        )
-        chips = (
-            f'  "{chip}": {{\n'
-            + ",\n".join(f'    "{name}": {json.dumps(found[name])}' for name in sorted(found))
-            + "\n  }"
-            for chip, found in table.items()
-        )
-        write_bytes(path, ("{\n" + ",\n".join(chips) + "\n}\n").encode())
-        yield key, tilings[key]
+    compilers = min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)
+    with ProcessPoolExecutor(compilers, get_context("spawn")) as pool:
+        for index, facts in enumerate(_KEYS):
+            now, key = time.monotonic(), tuning.format_key(*facts)
+            if now >= end:
+                return
+            tilings.setdefault(key, table["any"][key])
+            _climb(facts, tilings, session, pool, now + (end - now) / min(8, len(_KEYS) - index))
+            _write_table(table, path)
+            yield key, tilings[key]
+
+
+def _write_table(table: dict[str, dict[str, list[int]]], path: Path) -> None:
+    chips = (
+        f'  "{chip}": {{\n'
+        + ",\n".join(f'    "{name}": {json.dumps(found[name])}' for name in sorted(found))
+        + "\n  }"
+        for chip, found in table.items()
+    )
+    write_bytes(path, ("{\n" + ",\n".join(chips) + "\n}\n").encode())

@@ -23,11 +23,11 @@ SITE, WHEELS, RESULTS = ROOT / "build/gpu", ROOT / "wheels", ROOT / "results/gpu
 GPU = torch.cuda.is_available()
 KERNEL_TESTS = [
     *("gpu", "attention", "attention_cache", "attention_hard_inputs", "dropout"),
-    *("softmax", "layer_norm", "rms_rotary_gating", "cross_entropy"),
+    *("softmax", "layer_norm", "rms_rotary_gating", "triton_kernels", "shortcut"),
 ]
 # The mangled names of our CUDA kernels hold their namespace, and Triton's names are not mangled.
 OUR_KERNELS = {"cuda": "kns=2ff", "triton": "regex=^[a-z_]+_kernel$"}
-TESTING_SECONDS = 200
+TESTING_SECONDS = 170
 
 
 class Step(NamedTuple):
@@ -59,13 +59,16 @@ def stages() -> list[list[Step]]:
     install = python("pip", "install", "--no-index", "--no-deps", "--upgrade", f"--target={SITE}")
     install.append("--ignore-requires-python")  # GPU images lag
     wheels = sorted(map(str, WHEELS.glob("*.whl")))
-    bench = python("fusedformer", "bench", "attention", "softmax", "layer_norm", "--quick")
+    bench = python("fusedformer", "bench", "--quick")
+    kernels = [*bench, "attention", "softmax", "layer_norm", f"--out={RESULTS}"]
+    models = [*bench, "drop_in", f"--out={RESULTS / 'models'}"]
     tables = [f"--dispatch={RESULTS / 'dispatch.json'}", f"--out={RESULTS / 'tilings.json'}"]
     return [
         [Step("wheels", 20, [*install, *wheels])] if wheels else [],
-        [Step("build", 140 if GPU else 600, [*install, "--no-build-isolation", str(ROOT)])],
+        [Step("build", 120 if GPU else 600, [*install, "--no-build-isolation", str(ROOT)])],
         testing(),
-        [Step("bench", 110, [*bench, f"--out={RESULTS}"])],
+        [Step("bench", 100, kernels)],
+        [Step("models", 70, models)],
         [Step("tune", 110, python("fusedformer", "tune", "--minutes=1.5", *tables))],
     ]
 

@@ -13,7 +13,16 @@ import torch
 from backends import GPU
 from runs import SMALL, run_cli, without_plots, write_text
 
-from fusedformer.benchmarks import layer_types, model_cases, model_variations, suites, tables, tune
+from fusedformer.benchmarks import (
+    drop_in_cases,
+    layer_types,
+    model_cases,
+    model_variations,
+    suites,
+    tables,
+    tune,
+    untrained,
+)
 from fusedformer.benchmarks.attention_shape import MASKS
 from fusedformer.benchmarks.fitting import fit_exponents
 from fusedformer.benchmarks.race import OURS, WRONG, Case, Race, run_case
@@ -169,6 +178,17 @@ def test_only_recurrence_needs_more_steps_for_a_longer_sequence():
             for n in (8, 18)
         )
         assert long - short == (20 if name == "recurrent" else 0)
+
+
+def test_the_untrained_models_of_a_gpu_run_here_when_shrunk(monkeypatch):
+    tiny = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 50}
+    tiny |= {"num_hidden_layers": 1, "num_key_value_heads": 1}
+    for name, (auto, kind, _) in untrained.MODELS.items():
+        monkeypatch.setitem(untrained.MODELS, name, (auto, kind, tiny))
+    smallest = {case.name: case for case in reversed(drop_in_cases.untrained_cases())}
+    for case in smallest.values():
+        row = run_case(case, SESSION)
+        assert row.get("peer") == "eager", row
 
 
 def test_the_docs_page_is_what_the_committed_results_give(capsys, tmp_path):
