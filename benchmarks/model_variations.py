@@ -58,6 +58,7 @@ def measure(variation: Variation, session: Session) -> dict[str, Any]:
     translator, last = Translator.load(run.path, session.device), run.read_log()[-1]
     sources, references = (list(read_lines(path)) for path in valid)
     return variation._asdict() | {
+        "steps": steps,
         "parameters": sum(x.numel() for x in translator.model.parameters()),
         "target_tokens": last["target_tokens"],
         "perplexity": math.exp(last["valid_loss"]),

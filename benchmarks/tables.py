@@ -206,7 +206,10 @@ def variations_summary(results: dict[str, Rows]) -> str:
         )  # fmt: skip
     header = ["change", "million parameters", "perplexity", "BLEU"]
     header += ["the paper's row", "its perplexity", "its BLEU", "same direction"]
-    return f"{table(header, lines)}\n\nEach run saw {base['target_tokens']:,} target tokens."
+    return (
+        f"{table(header, lines)}\n\nEach run saw {base['target_tokens']:,} target tokens: "
+        f"`fusedformer bench table3 --steps {base['steps']}`."
+    )
 
 
 def summary(suite: str, results: Any) -> str:
