@@ -205,7 +205,7 @@ def test_the_docs_page_is_what_the_committed_results_give(capsys, tmp_path):
         "table1.png",
     }
     assert sorted(name for path in results for name in suites.load(path)["suites"]) == sorted(
-        suites.DEFAULT_NAMES
+        suites.NAMES
     )
     assert "1.00x" in run_cli(capsys, "bench", "--compare", results[0], results[0])[1]
 

@@ -102,7 +102,7 @@ def _sweep_all(backend: str, call: LossCall, gradients: Gradients, scored: Tenso
     classes, bias = len(weight), call.bias
     if backend == "triton":
         step += -step % _GPU_TILE
-        # cuBLAS is several times slower on rows that are not multiples of 16 bytes, as GPT-2's are.
+        # cuBLAS's fastest kernels need rows that are multiples of 16 bytes, and GPT-2's are not.
         if classes * weight.itemsize % 16:
             spare = -classes % _GPU_TILE
             weight = F.pad(weight, (0, 0, 0, spare))
