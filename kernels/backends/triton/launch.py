@@ -132,12 +132,13 @@ class Plan:
 
     def __call__(self, *operands: Tensor) -> None:
         """Runs on the current stream of the tensors' device."""
-        index, stream, tensors = self._index, None, [*operands]
-        if index >= 0:
-            if driver.active.get_current_device() != index:
-                with _on_device(index):
-                    return self(*operands)
-            stream = driver.active.get_current_stream(index)
+        if self._index < 0 or driver.active.get_current_device() == self._index:
+            return self._run([*operands])
+        with _on_device(self._index):
+            self._run([*operands])
+
+    def _run(self, tensors: list[Tensor]) -> None:
+        stream = None if self._index < 0 else driver.active.get_current_stream(self._index)
         for step in self.steps:
             tensors.append(step(tensors, stream))
 
