@@ -52,7 +52,8 @@ def _left_to_torch(op: str, x: Tensor, second: Any, *_: Any) -> str | None:
     """Why torch keeps a call for which we would have only the reference, or nothing better."""
     if x.dtype not in KERNEL_DTYPES:
         return f"no kernel computes in {x.dtype}"
-    if is_host_bound(x, second.shape[-2] if op == "attention" and second.dim() > 1 else 0):
+    keys = second.shape[-2] if x.is_cuda and op == "attention" and second.dim() > 1 else 0
+    if is_host_bound(x, keys):
         return HOST_BOUND
     if under_transform():
         return "torch.func transforms and forward-mode AD need plain formulas"

@@ -66,7 +66,7 @@ def _feed_forward_block(layer: Any) -> Block:
 
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
-    """Always calls `self_attn`, which torch's fast path skips, and fuses residuals with norms."""
+    """Calls `self_attn`, which torch's fast path skips, and fuses residuals with norms."""
 
     def forward(
         self,

@@ -14,7 +14,7 @@ from fusedformer.kernels.backends.steering import thread
 from fusedformer.kernels.backends.table import device_traits
 from fusedformer.kernels.backends.torch_private import constant_when_compiled
 
-# With fewer elements in a layer's input, a GPU waits for the host.
+# With fewer elements in a layer's input, a GPU waits for the host. An estimate, not yet timed.
 FEWEST_ELEMENTS = 1 << 22
 # Attention over more keys than this is as much work as that many more elements.
 _USUAL_KEYS = 512
